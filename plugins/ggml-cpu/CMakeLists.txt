@@ -1,0 +1,49 @@
+cmake_minimum_required(VERSION 3.18)
+project(ggml_cpu LANGUAGES C)
+
+option(GGP_STRICT "Treat warnings as errors" OFF)
+
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+find_package(Threads REQUIRED)
+
+function(add_shim name)
+  add_library(${name} MODULE ${ARGN})
+  set_target_properties(${name} PROPERTIES PREFIX lib SUFFIX .so)
+  target_include_directories(${name} PRIVATE csrc)
+  # Quantizing must round each step as GGUF's writers do, so only explicit FMAs may fuse.
+  target_compile_options(${name} PRIVATE -ffp-contract=off -fno-math-errno -fno-strict-aliasing)
+  if(GGP_STRICT)
+    target_compile_options(${name} PRIVATE -Wall -Wextra -Werror)
+  endif()
+  install(TARGETS ${name} LIBRARY DESTINATION ggml_cpu)
+endfunction()
+
+# Each instruction set gets a library of all kernels, so none of its code can run on a CPU that
+# lacks it. x_<isa>.c goes only into that one, where it takes the place of x_portable.c.
+function(add_kernels isa)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/*.c)
+  list(FILTER sources EXCLUDE REGEX "csrc/executor/[^/]*$")
+  set(own ${sources})
+  list(FILTER own INCLUDE REGEX "_${isa}\\.c$")
+  list(FILTER sources EXCLUDE REGEX "_(avx2|neon)\\.c$")
+  list(TRANSFORM own REPLACE "_${isa}\\.c$" _portable.c OUTPUT_VARIABLE replaced)
+  list(REMOVE_ITEM sources "" ${replaced})
+
+  add_shim(ggp_cpu_${isa} ${sources} ${own})
+  string(TOUPPER GGP_${isa} macro)
+  target_compile_definitions(ggp_cpu_${isa} PRIVATE ${macro})
+  target_compile_options(ggp_cpu_${isa} PRIVATE ${ARGN})
+  target_link_libraries(ggp_cpu_${isa} PRIVATE m)
+endfunction()
+
+add_shim(ggp_cpu csrc/executor/executor.c csrc/executor/features.c csrc/executor/pool.c)
+target_link_libraries(ggp_cpu PRIVATE Threads::Threads)
+
+add_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  add_kernels(avx2 -mavx2 -mfma -mf16c)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  add_kernels(neon -march=armv8.2-a+dotprod)
+endif()

@@ -1,0 +1,26 @@
+/* What this CPU and its operating system offer. /proc/cpuinfo would be wrong under an emulator. */
+#include <stdbool.h>
+#include <string.h>
+
+#include "ggp_kernel.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+GGP_EXPORT bool ggp_has_feature(const char *name) {
+#if defined(__x86_64__)
+    unsigned eax, ebx, ecx, edx;
+    if (!strcmp(name, "avx2")) return __builtin_cpu_supports("avx2");
+    if (!strcmp(name, "fma")) return __builtin_cpu_supports("fma");
+    if (!strcmp(name, "f16c")) return __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+#elif defined(__aarch64__) && defined(__linux__)
+    if (!strcmp(name, "dotprod")) return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#elif defined(__aarch64__) && defined(__APPLE__)
+    if (!strcmp(name, "dotprod")) return true;
+#endif
+    (void)name;
+    return false;
+}

@@ -1,0 +1,31 @@
+/* Runs of elements of any type, to and from floats. Counts are whole blocks of the type. */
+#ifndef GGP_ROWS_H
+#define GGP_ROWS_H
+
+#include "blocks.h"
+#include "ggp_kernel.h"
+
+static inline int64_t row_bytes(int64_t type, int64_t count) {
+    return count / FORMATS[type].size * FORMATS[type].bytes;
+}
+
+/* `stride` is the bytes from one element, or one block, to the next. */
+void decode_strided(int64_t type, const void *source, int64_t stride, float *target, int64_t count);
+
+/* To an integer type it rounds toward zero. Only for types that can be written. */
+void encode_strided(int64_t type, const float *source, void *target, int64_t stride, int64_t count);
+
+static inline void decode_row(int64_t type, const void *source, float *target, int64_t count) {
+    decode_strided(type, source, FORMATS[type].bytes, target, count);
+}
+
+static inline void encode_row(int64_t type, const float *source, void *target, int64_t count) {
+    encode_strided(type, source, target, FORMATS[type].bytes, count);
+}
+
+int64_t read_integer(int64_t type, const void *source);
+
+/* Keeps the low bits. */
+void write_integer(int64_t type, void *target, int64_t value);
+
+#endif

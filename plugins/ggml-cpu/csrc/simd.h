@@ -1,0 +1,135 @@
+/* Vectors of floats, as wide as the instruction set has them. C's operators work on them. */
+#ifndef GGP_SIMD_H
+#define GGP_SIMD_H
+
+#include "half.h"
+
+#if defined(GGP_AVX2)
+#include <immintrin.h>
+enum { LANES = 8 };
+#elif defined(GGP_NEON)
+#include <arm_neon.h>
+enum { LANES = 4 };
+#else
+enum { LANES = 4 };
+#endif
+
+/* For a function whose constant arguments must reach its loops, to keep a tile in registers. */
+#define ALWAYS_INLINE static inline __attribute__((always_inline))
+
+typedef float vf __attribute__((vector_size(4 * LANES)));
+typedef int32_t vi __attribute__((vector_size(4 * LANES)));
+typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
+typedef float unaligned_vf __attribute__((vector_size(4 * LANES), aligned(4)));
+
+static inline vf vf_load(const float *source) {
+    return *(const unaligned_vf *)source;
+}
+
+static inline void vf_store(float *target, vf x) {
+    *(unaligned_vf *)target = x;
+}
+
+static inline vf vf_all(float value) {
+    return value - (vf){0};
+}
+
+/* `mask` is the result of a comparison. */
+static inline vf vf_select(vi mask, vf if_true, vf if_false) {
+    return (vf)((mask & (vi)if_true) | (~mask & (vi)if_false));
+}
+
+/* vf_fma is a * b + c. vf_max gives its second argument if that is a NaN. */
+#if defined(GGP_AVX2)
+
+static inline vf vf_fma(vf a, vf b, vf c) {
+    return _mm256_fmadd_ps(a, b, c);
+}
+
+static inline vf vf_max(vf a, vf b) {
+    return _mm256_max_ps(a, b);
+}
+
+static inline vf vf_load_f16(const f16 *source) {
+    return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)source));
+}
+
+static inline void vf_store_f16(f16 *target, vf x) {
+    _mm_storeu_si128((__m128i *)target, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+#elif defined(GGP_NEON)
+
+static inline vf vf_fma(vf a, vf b, vf c) {
+    return vfmaq_f32(c, a, b);
+}
+
+static inline vf vf_max(vf a, vf b) {
+    return vmaxq_f32(a, b);
+}
+
+static inline vf vf_load_f16(const f16 *source) {
+    return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(source)));
+}
+
+static inline void vf_store_f16(f16 *target, vf x) {
+    vst1_u16(target, vreinterpret_u16_f16(vcvt_f16_f32(x)));
+}
+
+#else
+
+static inline vf vf_fma(vf a, vf b, vf c) {
+    return a * b + c;
+}
+
+static inline vf vf_max(vf a, vf b) {
+    return vf_select(a > b, a, b);
+}
+
+static inline vf vf_load_f16(const f16 *source) {
+    vu half = {source[0], source[1], source[2], source[3]};
+    vi magnitude = (vi)(half & 0x7fff);
+    vi normal = (magnitude << 13) + ((127 - 15) << 23) + ((magnitude >= 0x7c00) & (128 - 16) << 23);
+    vf subnormal = __builtin_convertvector(magnitude, vf) * 0x1p-24f;
+    return (vf)((half & 0x8000) << 16 | (vu)vf_select(magnitude < 0x0400, subnormal, (vf)normal));
+}
+
+static inline void vf_store_f16(f16 *target, vf x) {
+    for (int lane = 0; lane < LANES; lane++) target[lane] = f32_to_f16(x[lane]);
+}
+
+#endif
+
+static inline float vf_sum(vf x) {
+    float sum = 0;
+    for (int lane = 0; lane < LANES; lane += 4)
+        sum += (x[lane] + x[lane + 2]) + (x[lane + 1] + x[lane + 3]);
+    return sum;
+}
+
+/* 2 ** x for x below 127.5, within 2e-7 of it. Below -126.5 it is 0. A NaN stays one. */
+static inline vf vf_exp2(vf x) {
+    x = vf_max(vf_all(-127), x);
+    /* Adding this rounds x to an integer, and leaves that, biased, in the low bits. */
+    const float rounder = 0x1.8p23f + 127;
+    vf shifted = x + rounder, fraction = x - (shifted - rounder);
+    vf power = vf_fma(vf_all(1.32647272e-3f), fraction, vf_all(9.67151265e-3f));
+    power = vf_fma(power, fraction, vf_all(5.55073374e-2f));
+    power = vf_fma(power, fraction, vf_all(2.40222421e-1f));
+    power = vf_fma(power, fraction, vf_all(6.93146978e-1f));
+    power = vf_fma(power, fraction, vf_all(1));
+    return power * (vf)((vu)shifted << 23);
+}
+
+#define LOG2_E 1.44269504f
+
+/* Overflows to infinity a little early, from 88.4. */
+static inline vf vf_exp(vf x) {
+    return vf_exp2(-vf_max(vf_all(-128), x * -LOG2_E));
+}
+
+static inline vf vf_silu(vf x) {
+    return x / (1 + vf_exp(-x));
+}
+
+#endif

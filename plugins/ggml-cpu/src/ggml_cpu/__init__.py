@@ -1,0 +1,13 @@
+"""The `cpu` device: a native executor, a thread pool and SIMD kernels."""
+
+import ggml_core as gg
+
+from .device import CpuDevice
+
+__all__ = ["ggml_registry"]
+
+
+@gg.hookimpl
+def ggml_registry() -> gg.Registry:
+    device = CpuDevice()
+    return gg.Registry(contract=1, devices=[device], summary=device.description)

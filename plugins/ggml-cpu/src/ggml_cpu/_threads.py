@@ -1,0 +1,49 @@
+"""How many threads this process can keep busy."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+
+class Limit(NamedTuple):
+    threads: int
+    source: str
+
+
+def allowed_cpus() -> frozenset[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return frozenset(os.sched_getaffinity(0))
+    return frozenset(range(os.cpu_count() or 1))
+
+
+def thread_limit(root: Path = Path("/")) -> Limit:
+    """The tighter of the affinity mask and the cgroups' quotas, read from under `root`."""
+    limits = [Limit(len(allowed_cpus()), "CPU affinity"), *_cgroup_limits(root)]
+    return min(limits, key=lambda limit: limit.threads)
+
+
+def _cgroup_limits(root: Path) -> Iterator[Limit]:
+    for folder in _cgroup_folders(root):
+        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # versions 2 and 1
+            with suppress(OSError, ValueError):  # a quota of "max" is no number, and no limit
+                text = " ".join((folder / name).read_text() for name in files)
+                quota, period = map(int, text.split())
+                if quota > 0 and period > 0:
+                    # Rounded down: a thread that is throttled holds up the others.
+                    source = f"cgroup {files[0]} of {quota / period:g} CPUs"
+                    yield Limit(max(quota // period, 1), source)
+
+
+def _cgroup_folders(root: Path) -> set[Path]:
+    """Those of the process and of all above it, since each one's quota holds."""
+    mount = root / "sys/fs/cgroup"
+    folders = {mount}
+    with suppress(OSError):
+        for line in os.fsdecode((root / "proc/self/cgroup").read_bytes()).splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or "cpu" in controllers.split(","):
+                own = PurePosixPath(path.lstrip("/"))
+                folders |= {mount / controllers / each for each in (own, *own.parents)}
+    return folders

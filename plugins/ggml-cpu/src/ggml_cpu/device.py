@@ -1,0 +1,65 @@
+"""The `cpu` device and its backend."""
+
+import os
+from collections.abc import Mapping, Sequence
+
+import ggml_core as gg
+
+from ._fusion import calls_for
+from ._kernels import choose
+from ._native import isa
+from ._program import CpuProgram, Pool
+from ._threads import allowed_cpus, thread_limit
+
+MAX_THREADS = 4096
+
+
+class CpuDevice(gg.Device):
+    name = "cpu"
+    kind = "cpu"
+    priority = 100
+    capabilities = frozenset({"kernels"})
+
+    def __init__(self) -> None:
+        self.description = f"{os.uname().machine} processor with {isa()} kernels"
+
+    @property
+    def details(self) -> Mapping[str, str]:  # type: ignore[override]
+        limit = thread_limit()
+        return {"isa": isa(), "threads": f"{limit.threads}, limited by {limit.source}"}
+
+    def supports(self, op: gg.Op) -> gg.Support:
+        kernel, answer = choose(op)
+        return answer if kernel is None or answer.kernel else gg.Support.yes(kernel.name)
+
+    def open_backend(self, options: gg.BackendOptions) -> gg.Backend:
+        return CpuBackend(self, options)
+
+
+class CpuBackend(gg.Backend):
+    def __init__(self, device: CpuDevice, options: gg.BackendOptions) -> None:
+        super().__init__(device)
+        if options.threads is not None and not 1 <= options.threads <= MAX_THREADS:
+            raise gg.ArgumentError(
+                f"cpu: cannot use {options.threads} threads; choose from 1 to {MAX_THREADS}"
+            )
+        self._options = options
+        self._pools: dict[frozenset[int] | None, Pool] = {}
+
+    def prepare(self, ops: Sequence[gg.Op]) -> gg.Program:
+        return CpuProgram(calls_for(ops), self._pool_on(_home_cpus(ops)), self._options.profile)
+
+    def _pool_on(self, cpus: frozenset[int] | None) -> Pool:
+        if cpus not in self._pools:
+            threads = self._options.threads or min(
+                thread_limit().threads, len(cpus or allowed_cpus())
+            )
+            self._pools[cpus] = Pool(threads, cpus)
+        return self._pools[cpus]
+
+
+def _home_cpus(ops: Sequence[gg.Op]) -> frozenset[int] | None:
+    """The CPUs that own the inputs' memories, if any do and this process may use some of them."""
+    memories = {each.slot.memory for op in ops for each in op.inputs if each}
+    owners = frozenset(cpu for memory in memories for cpu in memory.cpus or ())
+    return owners & allowed_cpus() or None
