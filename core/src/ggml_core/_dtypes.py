@@ -97,9 +97,10 @@ class DType:
                 return np.zeros((*values.shape[:-1], row_bytes), np.uint8)
             import gguf
 
-            return gguf.quants.quantize(
-                np.ascontiguousarray(values, np.float32), gguf.GGMLQuantizationType(self.id)
-            )
+            floats = np.ascontiguousarray(values, np.float32)
+            if self.is_quantized:
+                floats = floats + np.float32(0)  # ggml's search for the peak never takes -0.0
+            return gguf.quants.quantize(floats, gguf.GGMLQuantizationType(self.id))
 
 
 ENCODABLE_BLOCKS = ("bf16", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "mxfp4")
@@ -145,3 +146,39 @@ def dtype(name: DTypeLike) -> DType:
     if key not in _BY_NAME:
         raise DTypeError(f"unknown type {key!r}; choose one of {', '.join(map(str, _ALL))}")
     return _BY_NAME[key]
+
+
+def dtype_for(numpy: np.dtype[Any]) -> DType:
+    """The type that holds an array's values when none is asked for."""
+    if numpy.name in _BY_NAME:
+        return _BY_NAME[numpy.name]
+    if numpy.kind == "u":
+        return _BY_NAME["i32" if numpy.itemsize < 4 else "i64"]
+    return _BY_NAME["f32"]
+
+
+def as_values(values: Any) -> Array:
+    """Real numbers from an array, nested lists or a DLPack object, with at least one axis."""
+    if hasattr(values, "__dlpack__") and not hasattr(values, "__array__"):
+        values = np.from_dlpack(values)
+    try:
+        array = np.atleast_1d(np.asarray(values))
+    except ValueError as error:
+        raise ShapeError(f"the values do not form an array: {error}") from None
+    if array.dtype.kind not in "biuf":
+        raise DTypeError(
+            f"a tensor holds real numbers, not {array.dtype} (from {type(values).__name__}); "
+            "for raw bytes use from_bytes"
+        )
+    return array
+
+
+def as_bytes(data: Any) -> Array:
+    """A flat uint8 array of the bytes of `data` in C order; a view where that is possible."""
+    if isinstance(data, np.ndarray):
+        return np.ascontiguousarray(data).reshape(-1).view(np.uint8)
+    try:
+        view = memoryview(data)
+    except TypeError:
+        raise DTypeError(f"expected bytes or an array, not {type(data).__name__}") from None
+    return np.frombuffer(view if view.c_contiguous else view.tobytes(), np.uint8)

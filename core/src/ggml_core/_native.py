@@ -1,6 +1,7 @@
 """What every plugin with a C shim needs."""
 
 import importlib
+import os
 from pathlib import Path
 from typing import Any
 
@@ -25,5 +26,5 @@ def load_library(package: str, name: str, declarations: str) -> tuple[Any, Any]:
         if path.exists():
             ffi = cffi.FFI()
             ffi.cdef(declarations)
-            return ffi, ffi.dlopen(str(path), ffi.RTLD_LOCAL)
+            return ffi, ffi.dlopen(str(path), os.RTLD_LOCAL)
     raise BackendError(f"{package} has no lib{name}.so; reinstall it with pip to build the library")

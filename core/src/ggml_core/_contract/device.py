@@ -9,7 +9,7 @@ from types import MappingProxyType
 
 import numpy as np
 
-from .._dtypes import Array
+from .._dtypes import Array, as_bytes
 from .._errors import BackendError
 from .host import HOST_MEMORY
 from .memory import BufferType, Memory
@@ -169,6 +169,6 @@ class _OpByOp(Program):
             )
         stored = output.dtype.encode(result)
         if output.contiguous:
-            output.slot.write(stored.reshape(-1).view(np.uint8), output.offset)
+            output.slot.write(as_bytes(stored), output.offset)
         else:
             output.raw()[...] = stored

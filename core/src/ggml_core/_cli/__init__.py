@@ -1,0 +1,59 @@
+"""The `ggml` command. Its subcommands are entry points, imported only when they are named."""
+
+import errno
+from typing import Any
+
+import click
+from importlib_metadata import entry_points
+
+from .. import __version__
+from .._errors import GgmlError
+
+GROUP = "ggml.commands"
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(entry_points(group=GROUP).names)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        entries = list(entry_points(group=GROUP, name=cmd_name))
+        if not entries:
+            return None
+        packages = " and ".join(sorted(map(_package, entries)))
+        if len(entries) > 1:
+            raise click.ClickException(f"{packages} both claim `{cmd_name}`; uninstall one")
+        try:
+            command: click.Command = entries[0].load()
+        except Exception as error:
+            raise click.ClickException(
+                f"`{cmd_name}` failed to load ({type(error).__name__}: {error}); "
+                f"upgrade or reinstall {packages}"
+            ) from None
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """List names by package, since their help texts would import every plugin."""
+        names: dict[str, list[str]] = {}
+        for entry in entry_points(group=GROUP):
+            names.setdefault(_package(entry), []).append(entry.name)
+        with formatter.section("Commands, by package (see `ggml COMMAND --help`)"):
+            formatter.write_dl([(p, ", ".join(sorted(names[p]))) for p in sorted(names)])
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (GgmlError, OSError) as error:
+            if getattr(error, "errno", None) == errno.EPIPE:
+                raise  # click ends quietly when a pipe's reader has left
+            raise click.ClickException(str(error)) from None
+
+
+def _package(entry: Any) -> str:
+    return str(entry.dist.name)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="ggml")
+def main() -> None:
+    """Run GGUF models on the compute backends that are installed, and inspect those backends."""

@@ -1,0 +1,41 @@
+"""`ggml plugins`."""
+
+import json
+
+import click
+
+from .._discovery import discover
+from .._probe import DEFAULT_TIMEOUT, probe_all
+from .._report import format_table
+
+_FIELDS = ("name", "version", "status", "reason", "fix", "package", "summary", "provides")
+
+
+@click.command("plugins")
+@click.option("--json", "as_json", is_flag=True, help="Print a list of objects.")
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0, 3600, min_open=True),
+    default=DEFAULT_TIMEOUT,
+    envvar="GGML_PROBE_TIMEOUT",
+    show_default=True,
+    show_envvar=True,
+    help="Seconds after which a plugin that is still loading counts as broken.",
+)
+def command(as_json: bool, timeout: float) -> None:
+    """List the installed plugins, with a reason and a fix for each that is not ok.
+
+    Each is loaded in a process of its own, so one that crashes or hangs is only a row.
+    """
+    plugins = discover(lambda found: probe_all(found, timeout))
+    if as_json:
+        rows = [{field: getattr(plugin, field) for field in _FIELDS} for plugin in plugins]
+        click.echo(json.dumps(rows, indent=2))
+        return
+    cells: list[tuple[str, ...]] = []
+    for plugin in plugins:
+        note = plugin.reason or plugin.summary or ", ".join(plugin.provides)
+        cells.append((plugin.name, plugin.version, plugin.status, " ".join(note.split())))
+        if plugin.fix:
+            cells.append(("", "", "", f"fix: {plugin.fix}"))
+    click.echo(format_table(("PLUGIN", "VERSION", "STATUS", "DETAILS"), cells))

@@ -1,0 +1,130 @@
+"""`compile`: trace a function once for each kind of argument, then only run it."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from . import _eager
+from ._catalog import DeviceLike, resolve_device
+from ._contract.device import BackendOptions, Device, Timing
+from ._contract.memory import Buffer, Memory
+from ._dtypes import Array
+from ._errors import ArgumentError
+from ._graph import current_trace
+from ._report import Report
+from ._scheduler.executor import Backends, allocate
+from ._tensor import Tensor
+from ._trace import Traced
+
+MAX_THREADS = 1024
+
+
+class Compiled:
+    """A function that runs as prepared programs. Its traces share their arenas and backends."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        strict: bool,
+        devices: Sequence[Device],
+        options: BackendOptions,
+    ) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function = function
+        self._strict = strict
+        self._devices = devices
+        self._guard = _eager.ForkSafeLock()
+        self._backends = Backends(options)
+        self._traces: dict[Hashable, Traced] = {}
+        self._arenas: dict[Memory, Buffer] = {}
+
+    def __call__(self, *args: Any, out: Array | Sequence[Array] | None = None, **named: Any) -> Any:
+        """Run it. With `out`, results are read into those arrays and nothing is allocated."""
+        if current_trace.get():
+            return self._function(*args, **named)
+        values = (*args, *named.values())
+        with self._guard.lock:
+            traced = self._trace(values, tuple(named))
+            if traced.executable is None:
+                self._prepare(traced)
+            return traced.run(values, out)
+
+    def explain(self, *args: Any, **named: Any) -> Report:
+        """The plan for such arguments. It runs nothing and allocates no arena."""
+        with self._guard.lock:
+            return self._trace((*args, *named.values()), tuple(named)).plan.report
+
+    def timings(self) -> list[Timing]:
+        """Time per kernel since the last call, slowest first. Needs `profile=True`."""
+        seconds: dict[tuple[str, str], float] = {}
+        with self._guard.lock:
+            for traced in self._traces.values():
+                for program in traced.executable.programs if traced.executable else ():
+                    for timing in program.timings():
+                        key = timing.op, timing.kernel
+                        seconds[key] = seconds.get(key, 0) + timing.seconds
+        return sorted((Timing(*key, s) for key, s in seconds.items()), key=lambda t: -t.seconds)
+
+    def close(self) -> None:
+        """Give back its arenas, programs and backends. A later call starts afresh."""
+        with self._guard.lock:
+            self._traces.clear()
+            self._backends.clear()
+            while self._arenas:
+                self._arenas.popitem()[1].free()
+
+    def _trace(self, values: Sequence[Any], names: tuple[str, ...]) -> Traced:
+        key = (names, *map(_signature, values))
+        try:
+            traced = self._traces.get(key)
+        except TypeError:
+            raise ArgumentError(
+                "a compiled function takes tensors, NumPy arrays and hashable constants; "
+                "turn lists into arrays or tuples"
+            ) from None
+        if traced is None:
+            traced = self._traces[key] = Traced(self._function, values, names, self._devices)
+        return traced
+
+    def _prepare(self, traced: Traced) -> None:
+        traced.plan.admit_fallbacks(self._strict)
+        for memory, size in traced.plan.arena_sizes.items():
+            if memory in self._arenas and self._arenas[memory].size < size:
+                for other in self._traces.values():
+                    other.unbind()
+                self._arenas.pop(memory).free()
+            if memory not in self._arenas:
+                self._arenas[memory] = allocate(memory, size)
+        traced.bind(self._arenas, self._backends)
+
+
+def compile(
+    function: Callable[..., Any],
+    *,
+    strict: bool = False,
+    devices: Sequence[DeviceLike] | None = None,
+    threads: int | None = None,
+    profile: bool = False,
+) -> Compiled:
+    """Trace `function` once for each shape, type and device of its arguments.
+
+    Tensors and NumPy arrays are copied in on each call, so close over weights. Other arguments
+    are constants of the trace. It returns a tensor, a tuple or list of them, or None.
+
+    `strict` turns any fallback into an `UnsupportedError`. Of `devices`, the first takes ops
+    that have only NumPy inputs, and all are preferred as fallbacks and may offload ops.
+    """
+    if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MAX_THREADS):
+        raise ArgumentError(f"threads must be an integer from 1 to {MAX_THREADS}, not {threads!r}")
+    named = [resolve_device(each) for each in devices or ()]
+    return Compiled(function, strict, named, BackendOptions(threads=threads, profile=profile))
+
+
+def _signature(value: Any) -> tuple[Any, ...]:
+    if isinstance(value, np.ndarray):
+        return value.shape, value.dtype
+    if isinstance(value, Tensor):
+        return value.shape, value.dtype, value._view.node.device
+    return type(value), value

@@ -1,0 +1,98 @@
+"""Making tensors on a device."""
+
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from . import _dtypes
+from ._catalog import BufferTypeLike, DeviceLike, locate, memories_for
+from ._contract.device import Device
+from ._contract.op import Slot
+from ._dtypes import DType, DTypeLike, Shape, as_bytes, as_values, dtype_for
+from ._errors import ShapeError, UnsupportedError
+from ._scheduler.executor import allocate
+from ._tensor import Tensor, from_slot
+from ._views import checked_shape
+
+
+def tensor(
+    values: Tensor | ArrayLike,
+    dtype: DTypeLike | None = None,
+    *,
+    device: DeviceLike | None = None,
+    buffer_type: BufferTypeLike | None = None,
+) -> Tensor:
+    """A copy of `values`, converted or quantized to `dtype`. By default float64 becomes f32.
+
+    `buffer_type` is a memory, a layout, or both as `"LAYOUT@MEMORY"`.
+    """
+    if isinstance(values, Tensor) and (dtype is None or _dtypes.dtype(dtype) is values.dtype):
+        kind, shape, data = values.dtype, values.shape, as_bytes(values.tobytes())
+    else:
+        array = as_values(values)
+        kind = dtype_for(array.dtype) if dtype is None else _dtypes.dtype(dtype)
+        shape = checked_shape(array.shape)
+        kind.nbytes(shape)
+        data = None
+    slot, home = _allocate(kind, shape, device, buffer_type)
+    slot.write(as_bytes(kind.encode(array)) if data is None else data)
+    return from_slot(slot, home)
+
+
+def from_bytes(
+    raw: Any,
+    dtype: DTypeLike,
+    shape: Shape,
+    *,
+    device: DeviceLike | None = None,
+    buffer_type: BufferTypeLike | None = None,
+) -> Tensor:
+    """A copy of `raw`, which holds the tensor as GGUF stores it."""
+    kind, shape, data = _dtypes.dtype(dtype), checked_shape(shape), as_bytes(raw)
+    if data.size != kind.nbytes(shape):
+        raise ShapeError(
+            f"from_bytes: {kind} {shape} takes {kind.nbytes(shape)} bytes, not {data.size}; "
+            "the shape counts values, with the row last"
+        )
+    slot, home = _allocate(kind, shape, device, buffer_type)
+    slot.write(data)
+    return from_slot(slot, home)
+
+
+def zeros(
+    shape: int | Shape,
+    dtype: DTypeLike = "f32",
+    *,
+    device: DeviceLike | None = None,
+    buffer_type: BufferTypeLike | None = None,
+) -> Tensor:
+    """A tensor whose bytes are all zero."""
+    slot, home = _allocate(_dtypes.dtype(dtype), checked_shape(shape), device, buffer_type)
+    if not slot.memory.zeroed:
+        slot.live_buffer().clear()
+    zero_private_form(slot)
+    return from_slot(slot, home)
+
+
+def zero_private_form(slot: Slot) -> None:
+    """Finish zeroing a slot of a cleared buffer: packed zeros need not be zero bytes."""
+    if slot.layout is not None or (slot.dtype.is_quantized and not slot.memory.is_host):
+        slot.write(as_bytes(bytes(slot.nbytes)))
+
+
+def _allocate(
+    dtype: DType, shape: Shape, device: DeviceLike | None, buffer_type: BufferTypeLike | None
+) -> tuple[Slot, Device]:
+    dtype.nbytes(shape)
+    (home,), layout, memory = locate(None if device is None else [device], buffer_type)
+    if layout is not None and not (answer := layout.accepts(dtype, shape)):
+        raise UnsupportedError(
+            f"{layout} cannot hold a {dtype} tensor {shape}: {answer.reason}; "
+            "leave out the buffer type"
+        )
+    if memory is None and layout is not None:
+        size = layout.tensor_size(dtype, shape)
+        memory = next((m for m in memories_for(home) if m.capacity()[0] >= size), None)
+    slot = Slot(dtype, shape, memory or home.memory, layout)
+    slot.buffer = allocate(slot.memory, slot.size)
+    return slot, home

@@ -1,0 +1,1 @@
+"""From a graph to running programs: `placement`, then `plan`, then `executor`."""

@@ -1,0 +1,189 @@
+"""One trace of a compiled function: its plan, and how values get in and out."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from . import _eager
+from ._contract.device import Device
+from ._contract.host import HOST_MEMORY
+from ._contract.memory import Buffer, Memory
+from ._contract.op import Operand, Slot
+from ._dtypes import Array, as_bytes, as_values, dtype_for
+from ._errors import ArgumentError, ShapeError
+from ._graph import Node, Trace, View, current_trace, pending_nodes
+from ._scheduler.executor import Backends, Executable, allocate
+from ._scheduler.placement import Placer
+from ._scheduler.plan import Plan
+from ._tensor import Tensor
+from ._views import checked_shape
+
+
+class Traced:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        values: Sequence[Any],
+        names: Sequence[str],
+        devices: Sequence[Device],
+    ) -> None:
+        """The last of `values` are passed by `names`."""
+        trace = self._trace = Trace()
+        arguments = {
+            at: _argument(value, trace)
+            for at, value in enumerate(values)
+            if isinstance(value, Tensor | np.ndarray)
+        }
+        passed = [
+            Tensor(arguments[at].whole) if at in arguments else v for at, v in enumerate(values)
+        ]
+        positional = len(values) - len(names)
+        token = current_trace.set(trace)
+        try:
+            returned = function(
+                *passed[:positional], **dict(zip(names, passed[positional:], strict=True))
+            )
+        finally:
+            current_trace.reset(token)
+        self._pack, self._results = _flatten(returned)
+
+        results = [result._view.node for result in self._results]
+        for node in results:
+            if node.trace is not trace:
+                _eager.stored_slot(node)
+        nodes = pending_nodes([*results, *trace.writes])
+        placer = self._placer = Placer(nodes, devices)
+        for node in arguments.values():
+            memory = node.device.memory if node.device else HOST_MEMORY
+            placer.slots[node] = Slot(node.dtype, node.shape, memory)
+        placer.place_all()
+
+        self._inputs = {at: placer.slots[node] for at, node in arguments.items()}
+        self._written_inputs = [
+            at
+            for at, node in arguments.items()
+            if node in placer.written and isinstance(values[at], Tensor)
+        ]
+        self._outputs = [
+            result._view.of(placer.slot(result._view.node)) for result in self._results
+        ]
+        self._captured = {n for node in nodes for n in node.sources if n.slot} | {
+            n for n in results if n.slot
+        }
+        self._written_captured = self._captured & placer.written
+        self.plan = Plan(
+            placer.actions,
+            stored={placer.slot(node) for node in self._captured},
+            inputs=self._inputs.values(),
+            outputs=[
+                *(output.slot for output in self._outputs),
+                *(self._inputs[at] for at in self._written_inputs),
+            ],
+        )
+        self.unbind()
+
+    def bind(self, arenas: Mapping[Memory, Buffer], backends: Backends) -> None:
+        self.executable: Executable | None = Executable(self.plan, arenas, backends)
+        self._host_inputs = {
+            at: Operand.whole(slot).raw()
+            for at, slot in self._inputs.items()
+            if slot.memory.is_host
+        }
+
+    def unbind(self) -> None:
+        self.executable = None
+        self._host_inputs = {}
+
+    def run(self, values: Sequence[Any], out: Array | Sequence[Array] | None) -> Any:
+        assert self.executable is not None
+        targets = None if out is None else self._checked_targets(out)
+        for at, slot in self._inputs.items():
+            value = values[at]
+            if isinstance(value, Tensor):
+                self._check_aliases(at, values)
+                _copy_in(slot, value)
+            else:
+                self._host_inputs[at][...] = value
+        for node, contents in self._trace.resets.items():
+            self._placer.slot(node).write(contents)
+        for node in self._written_captured:
+            if node.readers:
+                _eager.prepare_to_write(node)
+
+        self.executable.run()
+
+        for at in self._written_inputs:
+            values[at].write(self._inputs[at].read())
+        if targets is None:
+            return self._pack(map(self._copy_out, self._results, self._outputs))
+        for target, output in zip(targets, self._outputs, strict=True):
+            _read_into(target, output)
+        return out
+
+    def _checked_targets(self, out: Array | Sequence[Array]) -> Sequence[Array]:
+        targets = [out] if isinstance(out, np.ndarray) else out
+        wanted = [output.shape for output in self._outputs]
+        if [getattr(target, "shape", None) for target in targets] != wanted:
+            raise ShapeError(f"out must be one NumPy array per result, of shapes {wanted}")
+        return targets
+
+    def _check_aliases(self, at: int, values: Sequence[Any]) -> None:
+        """An argument is a copy, so it would miss a write made under another name."""
+        node = values[at]._view.node
+        twins = [n for n in self._written_inputs if n != at and values[n]._view.node is node]
+        also_captured = at in self._written_inputs and node in self._captured
+        if twins or also_captured or node in self._written_captured:
+            raise ArgumentError(
+                "a tensor that the compiled function writes to reaches it in two ways; "
+                "pass it once, or only close over it"
+            )
+
+    def _copy_out(self, result: Tensor, output: Operand) -> Tensor:
+        """A result that outlives the arena. A tensor that was closed over is returned itself."""
+        node = result._view.node
+        if node.trace is None and node not in self._trace.constants:
+            return result
+        home = self._placer.home(node)
+        slot = Slot(node.dtype, node.shape, home.memory)
+        slot.buffer = allocate(slot.memory, slot.size)
+        slot.copy_from(output.slot)
+        copy = Node(node.dtype, node.shape, home, slot, report=self.plan.report)
+        return Tensor(View(copy, output.shape, output.strides, output.offset))
+
+
+def _argument(value: Tensor | Array, trace: Trace) -> Node:
+    if isinstance(value, Tensor):
+        device = value._view.node.device
+        return Node(value.dtype, value.shape, device, trace=trace, placed=device is not None)
+    return Node(dtype_for(as_values(value).dtype), checked_shape(value.shape), None, trace=trace)
+
+
+def _flatten(returned: Any) -> tuple[Callable[[Any], Any], list[Tensor]]:
+    """The tensors in `returned`, and how to put new ones into the same form."""
+    if returned is None:
+        return lambda _: None, []
+    if isinstance(returned, Tensor):
+        return next, [returned]
+    if isinstance(returned, tuple | list) and all(isinstance(each, Tensor) for each in returned):
+        return (tuple if isinstance(returned, tuple) else list), list(returned)
+    raise ArgumentError(
+        "a compiled function returns a tensor, a tuple or list of tensors, or None; "
+        f"this one returned {type(returned).__name__}"
+    )
+
+
+def _copy_in(slot: Slot, value: Tensor) -> None:
+    operand = value._operand()
+    if value._view.is_whole:
+        slot.copy_from(operand.slot)
+    else:
+        slot.write(as_bytes(operand.raw()))
+
+
+def _read_into(target: Array, output: Operand) -> None:
+    same_bytes = output.dtype.numpy is not None and target.dtype == output.dtype.numpy
+    if same_bytes and target.flags.c_contiguous and output.contiguous:
+        output.slot.read(as_bytes(target), output.offset)
+    else:
+        target[...] = output.numpy()

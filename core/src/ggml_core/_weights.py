@@ -1,0 +1,182 @@
+"""A model's tensors with their places: the plan, and loading it."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ._catalog import buffer_type_name
+from ._contract.device import Device
+from ._contract.host import HOST_MEMORY, HostBuffer
+from ._contract.memory import Buffer, Layout, Memory
+from ._contract.op import Slot
+from ._create import zero_private_form
+from ._dtypes import Array, DType, Shape, as_bytes
+from ._errors import ShapeError
+from ._report import Rows, format_bytes, format_table, warn
+from ._scheduler.executor import allocate
+from ._scheduler.plan import align
+from ._tensor import Tensor, from_slot
+
+_LOADING_THREADS = 4
+_MAPPING_ALIGNMENT = 16
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A long-lived tensor, such as a matrix or a KV cache, before it has a place."""
+
+    name: str
+    dtype: DType
+    shape: Shape
+    uses: Sequence[str] = ()
+    """The ops that take it as their first input."""
+    bytes_per_step: float | None = None
+    """How much of it one step reads; all of it by default."""
+    group: int = 0
+    """Weights of one group, such as a layer, share a device. Groups run in rising order."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    weight: Weight
+    device: Device
+    memory: Memory
+    layout: Layout | None
+    reason: str
+    fallback: bool = False
+    """It is not on the device or in the memory that was asked for."""
+    spilled: bool = False
+    """It would be somewhere faster if there were room."""
+
+    @property
+    def buffer_type(self) -> str:
+        return buffer_type_name(self.layout, self.memory)
+
+    @property
+    def size(self) -> int:
+        """Bytes that it takes up."""
+        return align(self._slot().size, self.memory)
+
+    def _slot(self) -> Slot:
+        return Slot(self.weight.dtype, self.weight.shape, self.memory, self.layout)
+
+
+class WeightPlan(Rows[Placement]):
+    """Where each weight goes. Nothing is allocated before `load`."""
+
+    def __init__(self, placements: Iterable[Placement]) -> None:
+        super().__init__(placements)
+        self._tensors: list[Tensor] = []
+        self._buffers: list[Buffer] = []
+
+    def placeholders(self) -> dict[str, Tensor]:
+        """Tensors without memory, good for `explain` alone."""
+        return {each.weight.name: from_slot(each._slot(), each.device) for each in self}
+
+    def load(
+        self, data: Mapping[str, Any], on_copied: Callable[[str], object] | None = None
+    ) -> dict[str, Tensor]:
+        """Fill the weights from their GGUF bytes. Those that `data` lacks are zeros.
+
+        A plain weight in ordinary memory is used where it lies, and is read-only. For each of
+        the others, `on_copied` is called, on any thread, once its source is no longer needed.
+        """
+        slots = {each.weight.name: each._slot() for each in self}
+        sources = {name: _checked(name, s, data[name]) for name, s in slots.items() if name in data}
+        mapped = {name for name, source in sources.items() if _map(slots[name], source)}
+        self._announce()
+
+        def fill(name: str) -> None:
+            if name not in sources:
+                zero_private_form(slots[name])
+                return
+            slots[name].write(sources[name])
+            if on_copied is not None:
+                on_copied(name)
+
+        # The largest go first: source and copy coexist, and early on there is room for that.
+        copied = sorted(slots.keys() - mapped, key=lambda name: (-slots[name].nbytes, name))
+        try:
+            self._allocate([slot for name, slot in slots.items() if name not in mapped])
+            _in_parallel(fill, copied)
+        except BaseException:
+            self.free()
+            raise
+        tensors = {
+            name: from_slot(slot, each.device, read_only=name in mapped, owns_buffer=name in mapped)
+            for each, (name, slot) in zip(self, slots.items(), strict=True)
+        }
+        self._tensors += tensors.values()
+        return tensors
+
+    def free(self) -> None:
+        """Give back all that `load` took."""
+        while self._tensors:
+            self._tensors.pop().free()
+        while self._buffers:
+            self._buffers.pop().free()
+
+    def __str__(self) -> str:
+        counts: Counter[tuple[str, ...]] = Counter()
+        sizes: Counter[tuple[str, ...]] = Counter()
+        for each in self:
+            reason = "fallback: " * each.fallback + each.reason
+            key = (str(each.weight.dtype), each.device.name, each.buffer_type, reason)
+            counts[key] += 1
+            sizes[key] += each.size
+        rows = [(count, format_bytes(sizes[key]), *key) for key, count in counts.items()]
+        return format_table(("TENSORS", "SIZE", "TYPE", "DEVICE", "BUFFER TYPE", "REASON"), rows)
+
+    def _allocate(self, slots: Sequence[Slot]) -> None:
+        """As few buffers as the memories' largest sizes allow."""
+        for memory in dict.fromkeys(slot.memory for slot in slots):
+            batches: list[list[Slot]] = []
+            end = 0
+            for slot in (slot for slot in slots if slot.memory is memory):
+                if not batches or end + slot.size > memory.max_size:
+                    batches.append([])
+                    end = 0
+                batches[-1].append(slot)
+                slot.offset, end = end, align(end + slot.size, memory)
+            for batch in batches:
+                buffer = allocate(memory, batch[-1].offset + batch[-1].size)
+                self._buffers.append(buffer)
+                if not memory.zeroed:
+                    buffer.clear()
+                for slot in batch:
+                    slot.buffer = buffer
+
+    def _announce(self) -> None:
+        displaced = Counter(
+            (each.device, each.memory, each.reason.partition("; ")[0])
+            for each in self
+            if each.fallback or each.spilled
+        )
+        for (device, memory, reason), count in displaced.items():
+            warn(f"{count} of {len(self)} tensors stay on {device} in {memory} memory ({reason})")
+
+
+def _checked(name: str, slot: Slot, data: Any) -> Array:
+    source = as_bytes(data)
+    if source.size != slot.nbytes:
+        raise ShapeError(
+            f"{name}: {slot.dtype} {slot.shape} takes {slot.nbytes} bytes, not {source.size}"
+        )
+    return source
+
+
+def _map(slot: Slot, source: Array) -> bool:
+    if slot.memory is HOST_MEMORY and slot.layout is None:
+        buffer = HostBuffer(HOST_MEMORY, source)
+        if buffer.address % _MAPPING_ALIGNMENT == 0:
+            slot.buffer = buffer
+    return slot.buffer is not None
+
+
+def _in_parallel(work: Callable[[str], None], names: Sequence[str]) -> None:
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(min(_LOADING_THREADS, os.cpu_count() or 1)) as pool:
+        list(pool.map(work, names))
