@@ -1,0 +1,129 @@
+"""Checks that the ops share. Kernels trust them, so nothing unchecked may reach a device."""
+
+import math
+import numbers
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .._contract.op import MAX_DIMS
+from .._dtypes import ENCODABLE_BLOCKS, DType, DTypeLike, Shape, dtype, dtypes
+from .._errors import ArgumentError, DTypeError, IndexRangeError, ShapeError
+from .._tensor import Tensor, TensorLike, as_tensor
+
+F32, I32, I64 = dtype("f32"), dtype("i32"), dtype("i64")
+FLOATS = (F32, dtype("f16"), dtype("bf16"))
+INDICES = (I32, I64)
+PLAIN = tuple(each for each in dtypes() if not each.is_quantized)
+WEIGHTS = tuple(each for each in dtypes() if not each.is_integer)
+ENCODABLE = tuple(each for each in dtypes() if each.is_quantized and each in ENCODABLE_BLOCKS)
+
+_INT_MAX = 2**31 - 1
+
+
+def padded(shape: Shape, rank: int = MAX_DIMS) -> Shape:
+    """`shape` with axes of length 1 in front."""
+    return (1,) * (rank - len(shape)) + shape
+
+
+def divides(short: Shape, long: Shape) -> bool:
+    """Whether `short` can be tiled or grouped to `long`."""
+    return all(
+        m == n or (m > 0 and n % m == 0) for m, n in zip(padded(short), padded(long), strict=True)
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class Check:
+    """Turns one op's arguments into their normal form, or raises an error that names the op."""
+
+    op: str
+
+    def tensor(self, name: str, value: TensorLike, types: Sequence[DType] = FLOATS) -> Tensor:
+        # Python's numbers have no type of their own: [1, 2] stands for floats where those fit.
+        if isinstance(value, int | list | tuple) and not any(each.is_integer for each in types):
+            value = as_tensor(value).numpy().astype(np.float32)
+        tensor = as_tensor(value)
+        if tensor.dtype not in types:
+            raise DTypeError(
+                f"{self.op}: {name} is {tensor.dtype}; cast it to one of {_listed(types)}"
+            )
+        return tensor
+
+    def indices(self, name: str, value: TensorLike, count: int) -> Tensor:
+        """Indices below `count`. Those inside a tensor are left for the device to check."""
+        tensor = self.tensor(name, value, INDICES)
+        if 0 in tensor.shape:
+            return tensor
+        if count == 0:
+            raise IndexRangeError(f"{self.op}: {name} point into an empty axis")
+        if not isinstance(value, Tensor):
+            for index in (np.min(value), np.max(value)):
+                if not 0 <= index < count:
+                    raise IndexRangeError(
+                        f"{self.op}: {name} hold {index}, but must lie in 0 to {count - 1}"
+                    )
+        return tensor
+
+    def shapes(self, fit: bool, rule: str, **tensors: Tensor) -> None:
+        if not fit:
+            shown = " and ".join(f"{name} {each.shape}" for name, each in tensors.items())
+            raise ShapeError(f"{self.op}: {shown} {rule}")
+
+    def arguments(self, fit: bool, message: str) -> None:
+        if not fit:
+            raise ArgumentError(f"{self.op}: {message}")
+
+    def dtype(self, value: DTypeLike, types: Sequence[DType], shape: Shape) -> DType:
+        """The type of a result whose shape is `shape`."""
+        kind = dtype(value)
+        if kind not in types:
+            raise DTypeError(f"{self.op}: cannot produce {kind}; choose one of {_listed(types)}")
+        if shape[-1] % kind.block_size:
+            raise ShapeError(
+                f"{self.op}: {kind} stores blocks of {kind.block_size} values, but rows of "
+                f"{shape} have {shape[-1]}; pad the last axis, or use f16"
+            )
+        return kind
+
+    def integer(self, name: str, value: Any, low: int = 0, high: int = _INT_MAX) -> int:
+        if not (isinstance(value, numbers.Integral) and low <= operator.index(value) <= high):
+            raise ArgumentError(
+                f"{self.op}: {name} must be an integer from {low} to {high}, not {value!r}"
+            )
+        return operator.index(value)
+
+    def integers(self, name: str, value: Any, count: int, low: int = 0) -> Shape:
+        """`count` integers. A single one stands for them all."""
+        values = tuple(value) if np.iterable(value) else (value,) * count
+        self.arguments(len(values) == count, f"{name} must have length {count}, not be {value!r}")
+        return tuple(self.integer(name, each, low) for each in values)
+
+    def shape(self, value: Any, x: Tensor) -> Shape:
+        """A result's shape, with at least the axes of `x`."""
+        values = tuple(value) if np.iterable(value) else (value,)
+        rule = f"cannot become {values}: give {len(x.shape)} to {MAX_DIMS} lengths"
+        self.shapes(len(x.shape) <= len(values) <= MAX_DIMS, rule, x=x)
+        return self.integers("shape", values, len(values))
+
+    def number(self, name: str, value: Any, low: float = -math.inf) -> float:
+        if not (isinstance(value, numbers.Real) and math.isfinite(value) and float(value) >= low):
+            bound = f" of at least {low}" if low > -math.inf else ""
+            raise ArgumentError(f"{self.op}: {name} must be a finite number{bound}, not {value!r}")
+        return float(value)
+
+    def positive(self, name: str, value: Any) -> float:
+        number = self.number(name, value)
+        self.arguments(number > 0, f"{name} must be above 0, not {value!r}")
+        return number
+
+    def choice(self, name: str, value: str, *options: str) -> str:
+        self.arguments(value in options, f"{name} must be one of {options}, not {value!r}")
+        return value
+
+
+def _listed(types: Sequence[DType]) -> str:
+    return ", ".join(map(str, types))
