@@ -1,0 +1,15 @@
+"""What can be wrong with a model."""
+
+from ggml_core import GgmlError
+
+
+class ModelError(GgmlError, ValueError):
+    """A model's files are damaged, or hold something that is not supported."""
+
+
+class ModelNotFoundError(GgmlError, FileNotFoundError):
+    """A model, or one of its files, is neither on disk nor on the hub."""
+
+
+class TemplateError(ModelError):
+    """A chat template is missing or broken, or it refuses the conversation."""

@@ -1,0 +1,96 @@
+"""A model's GGUF file, or all the shards of a split one."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+from typing import Any, Self, TypeVar, cast, overload
+
+from .._errors import ModelError, ModelNotFoundError
+from .header import read_header
+from .tensor import StoredTensor
+
+T = TypeVar("T")
+D = TypeVar("D")
+_REQUIRED = object()
+
+
+class GgufFile:
+    """Metadata and tensors. Any shard of a split model opens the whole of it."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        self.paths = [self.path]
+        self.tensors: dict[str, StoredTensor] = {}
+        if not self.path.exists():
+            raise ModelNotFoundError(f"{self.path} does not exist")
+        self.metadata, tensors = read_header(self.path)
+        if self.get("split.count", int, 1) > 1:
+            tensors = self._read_shards()
+        for tensor in tensors:
+            if self.tensors.setdefault(tensor.name, tensor) is not tensor:
+                raise ModelError(f"{self.path} is damaged: it has two tensors {tensor.name!r}")
+
+    @overload
+    def get(self, key: str, kind: type[T]) -> T: ...
+    @overload
+    def get(self, key: str, kind: type[T], default: D) -> T | D: ...
+    def get(self, key: str, kind: type[T], default: Any = _REQUIRED) -> Any:
+        """A value that must be of this kind, and must be there unless it has a default."""
+        if key not in self.metadata:
+            if default is _REQUIRED:
+                raise ModelError(f"{self.path} lacks the key {key}; convert the model again")
+            return default
+        value = self.metadata[key]
+        if kind is float and type(value) is int:
+            return cast(T, float(value))
+        if type(value) is not kind:
+            raise ModelError(
+                f"{self.path}: {key} should be {kind.__name__}, but is {type(value).__name__}"
+            )
+        return value
+
+    def close(self) -> None:
+        """Let go of the files. Each stays mapped for as long as a view of it lives."""
+        self.metadata, self.tensors = {}, {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _read_shards(self) -> list[StoredTensor]:
+        count = self.get("split.count", int)
+        self.paths = shard_paths(self.path)
+        if len(self.paths) != count:
+            raise ModelError(
+                f"{self.path} is one of {count} shards, whose names must end in "
+                f"-00001-of-{count:05}.gguf and so on; give them their original names"
+            )
+        if missing := next((each for each in self.paths if not each.exists()), None):
+            raise ModelNotFoundError(f"{missing} is missing; this model needs all {count} shards")
+        tensors = []
+        for number, path in enumerate(self.paths):
+            metadata, held = read_header(path)
+            if str(metadata.get("split.no")) != str(number):
+                raise ModelError(f"{path} is not shard {number + 1}; download it again")
+            if number == 0:
+                self.metadata = metadata
+            tensors += held
+        if len(tensors) != (total := self.get("split.tensors.count", int)):
+            raise ModelError(
+                f"the shards of {self.path} hold {len(tensors)} tensors instead of {total}; "
+                "they come from different splits, so download them all again"
+            )
+        return tensors
+
+
+def shard_paths(path: Path) -> list[Path]:
+    """All the files of the model that `path` belongs to, going by its name."""
+    match = re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", path.name)
+    if not match:
+        return [path]
+    stem, count = match.groups()
+    return [path.with_name(f"{stem}-{n + 1:05}-of-{count}.gguf") for n in range(int(count))]

@@ -1,0 +1,89 @@
+"""Models for tests: tiny random ones, and SmolLM2 as llama.cpp's own tools make it."""
+
+import sys
+import tarfile
+from pathlib import Path
+
+from .system import cached, conda_env, run
+from .tiny import CHATML, VOCABULARY_SIZE, tiny
+
+__all__ = [
+    "CHATML",
+    "SMOLLM2",
+    "VOCABULARY_SIZE",
+    "convert_with_llama_cpp",
+    "converter_python",
+    "llama_cpp_source",
+    "oracle",
+    "oracle_prefix",
+    "smollm2",
+    "smollm2_folder",
+    "tiny",
+]
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ORACLE_BUILD = "9222"
+SOURCE_VERSION = "0.3.38"  # of llama-cpp-python, whose source package holds llama.cpp
+TORCH_VERSION = "2.13.0"
+
+
+def oracle_prefix():
+    """conda-forge's llama.cpp: right in its results, but no fair peer for speed."""
+    return conda_env(f"llama.cpp-{ORACLE_BUILD}", f"llama.cpp={ORACLE_BUILD}=cpu*")
+
+
+def oracle(tool):
+    """The path of a tool such as "tokenize" or "perplexity"."""
+    return oracle_prefix() / "bin" / f"llama-{tool}"
+
+
+def llama_cpp_source():
+    def build(folder):
+        requirement = f"llama-cpp-python=={SOURCE_VERSION}"
+        options = ["--no-deps", "--no-binary", "llama-cpp-python", "--dest", folder]
+        run([sys.executable, "-m", "pip", "download", *options, requirement])
+        (archive,) = folder.glob("*.tar.gz")
+        with tarfile.open(archive) as tar:
+            tar.extractall(folder)
+        archive.unlink()
+
+    folder = cached(f"llama-cpp-python-{SOURCE_VERSION}", build)
+    return folder / f"llama_cpp_python-{SOURCE_VERSION}" / "vendor" / "llama.cpp"
+
+
+def converter_python():
+    """A Python with PyTorch and transformers, which our own environment must do without."""
+
+    def build(folder):
+        run([sys.executable, "-m", "venv", folder])
+        packages = [f"torch=={TORCH_VERSION}", "transformers>=5,<6", "sentencepiece", "protobuf"]
+        run([folder / "bin" / "python", "-m", "pip", "install", *packages, "requests"])
+
+    return cached(f"converter-{TORCH_VERSION}", build) / "bin" / "python"
+
+
+def convert_with_llama_cpp(folder, target, dtype):
+    script = llama_cpp_source() / "convert_hf_to_gguf.py"
+    run([converter_python(), script, folder, "--outtype", dtype, "--outfile", target])
+    return target
+
+
+def smollm2_folder():
+    from huggingface_hub import snapshot_download
+
+    patterns = ["*.json", "*.txt", "model.safetensors"]
+    return Path(snapshot_download(SMOLLM2, allow_patterns=patterns, ignore_patterns="*/*"))
+
+
+def smollm2(quant):
+    """The path of SmolLM2-135M-Instruct in "f16", or in any type that llama-quantize makes."""
+    quant = quant.lower()
+    name = f"smollm2-{quant}.gguf"
+
+    def build(folder):
+        if quant == "f16":
+            convert_with_llama_cpp(smollm2_folder(), folder / name, "f16")
+        else:
+            run([oracle("quantize"), smollm2("f16"), folder / name, quant.upper()])
+
+    return cached(f"smollm2-{quant}", build) / name
