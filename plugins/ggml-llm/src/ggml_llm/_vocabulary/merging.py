@@ -1,0 +1,111 @@
+"""The two kinds of vocabulary. Both merge neighbours; they differ in which pair goes first.
+
+Tokens stay the bytes that the file holds, so a vocabulary is ready once it is in a dict.
+"""
+
+from __future__ import annotations
+
+import heapq
+import re
+from collections.abc import Callable
+
+from .._errors import ModelError
+from .._gguf import GgufFile, Strings
+from .splitting import splitter
+
+# Byte-level vocabularies spell each byte as a visible character: itself, or one from U+0100 on.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_HIDDEN = sorted(set(range(256)) - set(_VISIBLE))
+_BYTE_OF = {chr(n): n for n in _VISIBLE} | {chr(256 + i): n for i, n in enumerate(_HIDDEN)}
+_SPELLING = {byte: letter.encode() for letter, byte in _BYTE_OF.items()}
+
+SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+BYTE_TOKEN = re.compile(rb"<0x([0-9A-Fa-f]{2})>")
+
+
+class BytePairs:
+    """Byte-level BPE: the pair that is earliest in the list of merges goes first."""
+
+    adds_space = False
+
+    def __init__(self, file: GgufFile, ids: dict[bytes, int]) -> None:
+        self._splitter = splitter(file.get("tokenizer.ggml.pre", str, "default"))
+        self._ids = ids
+        merges = file.get("tokenizer.ggml.merges", Strings).raw()
+        self._ranks = dict(zip(reversed(merges), reversed(range(len(merges))), strict=True))
+        self.adds_bos = self._splitter.adds_bos
+
+    def words(self, text: str) -> list[str]:
+        return self._splitter.split(text)
+
+    def encode(self, word: str) -> list[int]:
+        symbols = [_SPELLING[byte] for byte in word.encode()]
+        if self._splitter.whole_words and (whole := b"".join(symbols)) in self._ids:
+            return [self._ids[whole]]
+        merged = merge(symbols, lambda left, right: self._ranks.get(left + b" " + right))
+        # Some vocabularies lack a few control bytes, which their own tokenizers skip too.
+        return [self._ids[symbol] for symbol in merged if symbol in self._ids]
+
+    def decode(self, token: bytes) -> bytes:
+        letters = token.decode(errors="replace")
+        return b"".join(bytes([_BYTE_OF[c]]) if c in _BYTE_OF else c.encode() for c in letters)
+
+
+class SentencePieces:
+    """SentencePiece's BPE: the pair that makes the piece with the highest score goes first."""
+
+    adds_bos = True
+
+    def __init__(self, file: GgufFile, ids: dict[bytes, int], scores: list[float]) -> None:
+        self._ids = ids
+        self._scores = scores
+        self.adds_space = file.get("tokenizer.ggml.add_space_prefix", bool, True)
+        # Words can be merged apart, and so remembered, unless a piece spans two of them.
+        spans = re.search(f"[^ {SPACE}]{SPACE}", b" ".join(ids).decode(errors="replace"))
+        self._word = re.compile("(?s).+" if spans else f"{SPACE}*[^{SPACE}]+|{SPACE}+")
+
+    def words(self, text: str) -> list[str]:
+        return self._word.findall((" " * self.adds_space + text).replace(" ", SPACE))
+
+    def encode(self, word: str) -> list[int]:
+        ids = []
+        for piece in merge([letter.encode() for letter in word], self._rank):
+            ids += [self._ids[piece]] if piece in self._ids else map(self._byte, piece)
+        return ids
+
+    def decode(self, token: bytes) -> bytes:
+        if byte := BYTE_TOKEN.fullmatch(token):
+            return bytes([int(byte[1], 16)])
+        return token.replace(SPACE.encode(), b" ")
+
+    def _rank(self, left: bytes, right: bytes) -> float | None:
+        piece = self._ids.get(left + right)
+        return None if piece is None else -self._scores[piece]
+
+    def _byte(self, byte: int) -> int:
+        for token in (b"<0x%02X>" % byte, bytes([byte]), b"<unk>"):
+            if token in self._ids:
+                return self._ids[token]
+        raise ModelError(f"the vocabulary has no token for the byte {byte:#04x}")
+
+
+def merge(symbols: list[bytes], rank: Callable[[bytes, bytes], float | None]) -> list[bytes]:
+    """Join neighbours until none has a rank: the lowest rank first, and of equals the leftmost."""
+    end = len(symbols)
+    before, after = list(range(-1, end)), list(range(1, end + 1))
+    queue: list[tuple[float, int, int, int]] = []
+
+    def offer(left: int, right: int) -> None:
+        if left >= 0 and right < end and (found := rank(symbols[left], symbols[right])) is not None:
+            heapq.heappush(queue, (found, left, right, after[right]))
+
+    for left in range(end - 1):
+        offer(left, left + 1)
+    while queue:
+        _, left, right, beyond = heapq.heappop(queue)
+        if symbols[left] and after[left] == right and after[right] == beyond:
+            symbols[left], symbols[right] = symbols[left] + symbols[right], b""
+            after[left], before[beyond] = beyond, left
+            offer(before[left], left)
+            offer(left, beyond)
+    return [symbol for symbol in symbols if symbol]

@@ -1,0 +1,74 @@
+"""How text is cut into words before byte pairs merge, for each `tokenizer.ggml.pre`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import regex
+
+from .._errors import ModelError
+
+
+@dataclass(frozen=True)
+class Splitter:
+    patterns: tuple[str, ...]
+    """Each cuts the words of the one before it, around its matches."""
+    whole_words: bool = False
+    """A word that is in the vocabulary is one token, whatever the merges would make of it."""
+    adds_bos: bool = False
+    """What holds when the file does not say."""
+
+    def split(self, text: str) -> list[str]:
+        words = [text]
+        for pattern in self.patterns:
+            cut = regex.compile(f"({pattern})").split
+            words = [part for word in words for part in cut(word) if part]
+        return words
+
+
+_CONTRACTION = r"(?:'[sStTmMdD]|'[rRvV][eE]|'[lL][lL])"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CASED_WORD = rf"(?:{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*)"
+_SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
+_ASIAN = r"(?:(?!\s)[\u0800-\u9fa5\uac00-\ud7ff])+"
+
+GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+|{_SYMBOLS}|\s+(?!\S)"
+_LLAMA3 = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n]*|{_SPACES}"
+_QWEN2 = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}|{_SYMBOLS}[\r\n]*|{_SPACES}"
+_TEKKEN = rf"{_CASED_WORD}|\p{{N}}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
+_GPT4O = rf"{_CASED_WORD}{_CONTRACTION}?|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
+_DEEPSEEK_LLM = (
+    r"[\r\n]",
+    r"\s?[\p{Lu}\p{Ll}\p{Lt}]+",
+    r"\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
+    r"\s+\Z",
+    _ASIAN,
+    r"\p{N}+",
+)
+
+# The first name of a row is the one that a converted file gets.
+_ROWS = {
+    "llama-bpe llama3 llama-v3 falcon3": Splitter((_LLAMA3,), whole_words=True, adds_bos=True),
+    "smaug-bpe dbrx": Splitter((_LLAMA3,)),
+    "qwen2 deepseek-r1-qwen megrez stablelm2": Splitter((_QWEN2,)),
+    "smollm starcoder refact command-r codeshell exaone minerva-7b": Splitter((r"\p{N}", GPT2)),
+    "gpt-2 phi-2 mpt olmo jais gigachat mellum trillion": Splitter((GPT2,)),
+    "tekken": Splitter((_TEKKEN,), whole_words=True, adds_bos=True),
+    "gpt-4o llama4": Splitter((_GPT4O,)),
+    "deepseek-coder": Splitter((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _ASIAN, r"\p{N}")),
+    "deepseek-llm": Splitter(_DEEPSEEK_LLM),
+    "falcon": Splitter((r"[\p{P}$+<=>^~|`]+", GPT2, "[0-9]{3}")),
+    "default": Splitter((r"[\p{P}$+<=>^~|]+", GPT2, r"\p{N}+", "[0-9]{3}")),
+}
+SPLITTERS = {name: splitter for names, splitter in _ROWS.items() for name in names.split()}
+
+
+def splitter(name: str) -> Splitter:
+    if name not in SPLITTERS:
+        raise ModelError(
+            f"the pre-tokenizer {name!r} (tokenizer.ggml.pre) is not supported; the known ones "
+            f"are {', '.join(sorted(SPLITTERS))}"
+        )
+    return SPLITTERS[name]
