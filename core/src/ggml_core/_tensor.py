@@ -28,7 +28,7 @@ class Tensor:
     """Up to four axes of one of ggml's types. Ops on it run when a result is read.
 
     Make one with `tensor`, `from_bytes` or `zeros`. Slices, transposes and most reshapes are
-    views. Where a view would take the rows of a block type apart, the result is decoded to f32.
+    views. Where one would take apart the rows of bf16 or a quantized type, it is decoded to f32.
     """
 
     __slots__ = ("__weakref__", "_transpose_of", "_view")
@@ -306,14 +306,9 @@ def _check_writable(action: str, node: Node) -> None:
 
 
 def _overwrite(operand: Operand, data: Array, offset: int) -> None:
-    slot = operand.slot
     if operand.contiguous:
-        slot.write(data, operand.offset + offset)
+        operand.slot.write(data, operand.offset + offset)
         return
-    staged = Slot(slot.dtype, slot.shape, HOST_MEMORY, buffer=allocate(HOST_MEMORY, slot.nbytes))
-    staged.copy_from(slot)
-    strided = Operand(staged, operand.shape, operand.strides, operand.offset).raw()
-    dense = np.ascontiguousarray(strided)
-    as_bytes(dense)[offset : offset + data.size] = data
-    strided[...] = dense
-    slot.copy_from(staged)
+    stored = np.array(operand.raw(), order="C")
+    as_bytes(stored)[offset : offset + data.size] = data
+    operand.write(stored)

@@ -9,7 +9,7 @@ from types import MappingProxyType
 
 import numpy as np
 
-from .._dtypes import Array, as_bytes
+from .._dtypes import Array
 from .._errors import BackendError
 from .host import HOST_MEMORY
 from .memory import BufferType, Memory
@@ -62,7 +62,7 @@ class Device(ABC):
         """
 
     def run(self, op: Op) -> Array | None:
-        """Return the result of `op`, or write it to `op.output.raw()` and return None.
+        """Return the result of `op`, or give it to `op.output.write` and return None.
 
         A device with its own `open_backend` has no need of this.
         """
@@ -167,8 +167,4 @@ class _OpByOp(Program):
             raise BackendError(
                 f"{self._device}: {op.name} returned shape {result.shape}, not {output.shape}"
             )
-        stored = output.dtype.encode(result)
-        if output.contiguous:
-            output.slot.write(as_bytes(stored), output.offset)
-        else:
-            output.raw()[...] = stored
+        output.write(output.dtype.encode(result))

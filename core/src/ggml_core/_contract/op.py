@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._dtypes import Array, DType, Shape
+from .._dtypes import Array, DType, Shape, as_bytes
 from .._errors import FreedError, ShapeError
 
 if TYPE_CHECKING:
@@ -66,6 +66,11 @@ class Slot:
         """Bytes that it takes up in its buffer."""
         return (self.layout or self.memory).tensor_size(self.dtype, self.shape)
 
+    @property
+    def is_addressable(self) -> bool:
+        """The host finds the GGUF form at its address."""
+        return self.memory.is_host and self.layout is None
+
     def live_buffer(self) -> Buffer:
         """The buffer, or `FreedError`."""
         if self.buffer is None or self.buffer.freed:
@@ -113,9 +118,9 @@ class Slot:
         """Take the value of a slot of the same type and shape, in any memory and layout."""
         if source.nbytes == 0:
             return
-        if source.layout is None and source.memory.is_host:
+        if source.is_addressable:
             self.write(source.host_bytes()[: source.nbytes])
-        elif self.layout is None and self.memory.is_host:
+        elif self.is_addressable:
             source.read(self.host_bytes()[: self.nbytes])
         elif self.layout or source.layout or not self.live_buffer().copy(self, source):
             self.write(source.read())
@@ -164,11 +169,31 @@ class Operand:
     def raw(self) -> Array:
         """The stored data: uint8 rows for types that NumPy lacks.
 
-        It is a view that can be written in plain host memory, and a copy anywhere else.
+        It is a view in plain host memory, and a read-only copy anywhere else.
         """
-        slot, kind = self.slot, self.dtype
-        data = slot.host_bytes() if slot.memory.is_host and slot.layout is None else slot.read()
-        *outer, length = self.shape
+        if self.slot.is_addressable:
+            return self._within(self.slot.host_bytes())
+        copy = self.slot.read()
+        copy.flags.writeable = False
+        return self._within(copy)
+
+    def numpy(self) -> Array:
+        """The values, to be read only: float32 for types that NumPy lacks."""
+        return self.dtype.decode(self.raw())
+
+    def write(self, stored: Array) -> None:
+        """Replace what `raw` gives by an array of the same type and shape, in any memory."""
+        if self.slot.is_addressable:
+            self.raw()[...] = stored
+        elif self.contiguous:
+            self.slot.write(as_bytes(stored), self.offset)
+        else:
+            whole = self.slot.read()
+            self._within(whole)[...] = stored
+            self.slot.write(whole)
+
+    def _within(self, data: Array) -> Array:
+        kind, (*outer, length) = self.dtype, self.shape
         if kind.numpy is not None:
             if 0 in self.shape:
                 return np.empty(self.shape, kind.numpy)
@@ -176,12 +201,7 @@ class Operand:
         rows = (*outer, kind.nbytes((length,)))
         if 0 in self.shape:
             return np.empty(rows, np.uint8)
-        blocks = (*outer, length // kind.block_size, kind.block_bytes)
-        return np.ndarray(blocks, np.uint8, data, self.offset, (*self.strides, 1)).reshape(rows)
-
-    def numpy(self) -> Array:
-        """The values, to be read only: float32 for types that NumPy lacks."""
-        return self.dtype.decode(self.raw())
+        return np.ndarray(rows, np.uint8, data, self.offset, (*self.strides[:-1], 1))
 
 
 @dataclass(frozen=True, slots=True)

@@ -44,7 +44,7 @@ class ReferenceDevice(Device):
         return Support.yes("numpy")
 
     def run(self, op: Op) -> None:
-        op.output.raw()[...] = evaluate(op)
+        op.output.write(evaluate(op))
 
 
 @hookimpl

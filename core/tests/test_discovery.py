@@ -1,0 +1,136 @@
+import json
+
+import pytest
+from support.site import Site
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    site = Site(tmp_path_factory.mktemp("site"))
+    site.add_registry("good", "contract=1, devices=[Toy('good')], summary=print('noise') or 'hi'")
+    site.add("raises", "raise RuntimeError('libfoo is angry')")
+    site.add("exits", "raise SystemExit(3)")
+    site.add("absent", "raise gg.UnavailableError('no card found', 'plug one in')")
+    site.add_registry("future", "contract=99")
+    site.add("hookless", "def ggml_registry(): pass")
+    site.add(
+        "misspelt",
+        """
+        @gg.hookimpl
+        def ggml_registry(): return gg.Registry(contract=1)
+        @gg.hookimpl
+        def ggml_bufer_types(): return []
+        """,
+    )
+    site.add_registry("classes", "contract=1, devices=[Toy]")
+    site.add_registry("needy", "contract=1, requires=['absent']")
+    site.add_registry("lonely", "contract=1, requires=['nothing']")
+    site.add_registry("twin", "contract=1", package="twin-a")
+    site.add_registry("twin", "contract=1", package="twin-b")
+    site.add_registry("left", "contract=1, devices=[Toy('same')]")
+    site.add_registry("right", "contract=1, devices=[Toy('same')]")
+    site.add_registry("shy", "contract=1, devices=[Toy('shy', priority=999, automatic=False)]")
+    site.add("off", "import os; os.abort()")
+    return site
+
+
+EXPECTED = {
+    "ggml-core": ("ok", ""),
+    "ggml-good": ("ok", ""),
+    "ggml-shy": ("ok", ""),
+    "ggml-raises": ("broken", "RuntimeError: libfoo is angry"),
+    "ggml-exits": ("broken", "SystemExit"),
+    "ggml-absent": ("unavailable", "no card found"),
+    "ggml-future": ("broken", "contract version 99"),
+    "ggml-hookless": ("broken", "no registry"),
+    "ggml-misspelt": ("broken", "ggml_bufer_types"),
+    "ggml-classes": ("broken", "an instance of Device"),
+    "ggml-needy": ("unavailable", "needs the absent plugin, which is unavailable: no card"),
+    "ggml-lonely": ("unavailable", "not installed"),
+    "twin-a": ("broken", "twin-a and twin-b both claim the plugin name twin"),
+    "twin-b": ("broken", "twin-a and twin-b both claim the plugin name twin"),
+    "ggml-left": ("broken", "ggml-left and ggml-right both claim the device same"),
+    "ggml-right": ("broken", "ggml-left and ggml-right both claim the device same"),
+    "ggml-off": ("disabled", "GGML_DISABLE_PLUGINS"),
+}
+
+
+def assert_expected(rows):
+    for package, (status, reason) in EXPECTED.items():
+        row = rows[package]
+        assert (package, row["status"]) == (package, status)
+        assert reason in row["reason"]
+        assert bool(row["fix"]) == bool(row["reason"]) == (status != "ok")
+
+
+def test_the_listing_gives_each_failure_a_reason_and_a_fix(site):
+    rows = site.plugins("--timeout", "600", disable="off")
+    assert_expected(rows)
+    assert (rows["ggml-good"]["version"], rows["ggml-good"]["summary"]) == ("1.2", "hi")
+
+
+def test_a_program_sees_the_same_and_computes_regardless(site):
+    script = """
+import json, ggml_core as gg
+fields = ("status", "reason", "fix")
+rows = {p.package: {field: getattr(p, field) for field in fields} for p in gg.plugins()}
+try:
+    gg.device("absent:0")
+except gg.UnavailableError as error:
+    message = str(error)
+x = gg.tensor([1.0, 2.0])
+print(json.dumps([rows, [d.name for d in gg.devices()], x.device.name, (x + x).numpy().tolist(),
+                  message]))
+"""
+    done = site.python("-c", script, disable="off")
+    rows, devices, default, total, message = json.loads(done.stdout.splitlines()[-1])
+    assert_expected(rows)
+    assert (devices, default, total) == (["shy", "good", "reference"], "good", [2, 4])
+    assert "no card found" in message
+    assert "plug one in" in message
+    assert "add falls back to reference (good: a toy)" in done.stderr
+
+
+def test_a_crash_or_a_hang_is_only_a_row(tmp_path):
+    site = Site(tmp_path)
+    site.add("crashes", "import ctypes; print('last words', flush=True); ctypes.string_at(0)")
+    site.add("leaves", "import os; os._exit(0)")
+    rows = site.plugins("--timeout", "600")
+    assert rows["ggml-core"]["status"] == "ok"
+    assert rows["ggml-crashes"]["status"] == rows["ggml-leaves"]["status"] == "broken"
+    assert "SIGSEGV" in rows["ggml-crashes"]["reason"]
+    assert "last words" in rows["ggml-crashes"]["reason"]
+
+    site.add("hangs", "import time; time.sleep(3600)")
+    table = site.ggml("plugins", GGML_PROBE_TIMEOUT="1")
+    assert table.returncode == 0
+    assert "timed out after 1 s" in table.stdout
+    assert "GGML_DISABLE_PLUGINS=hangs" in table.stdout
+
+
+def test_importing_the_core_loads_no_plugin_and_nothing_heavy(site):
+    modules = set(site.python("-c", "import sys, ggml_core; print(*sys.modules)").stdout.split())
+    assert "ggml_core" in modules
+    unwanted = {"click", "gguf", "cffi", "ggml_good", "ggml_cpu", "ggml_core._reference"}
+    assert not modules & (unwanted | {"ggml_core.conformance", "ggml_core._scaffold"})
+
+
+def test_commands_load_only_when_named(tmp_path):
+    site = Site(tmp_path)
+    site.add("sick", "raise ImportError('no libbar')", group="ggml.commands", attribute=":main")
+    source = "import click\n@click.command()\ndef main(): gg.device('nope')"
+    site.add("fails", source, group="ggml.commands", attribute=":main")
+    assert "sick" in site.ggml("--help").stdout
+    for command, cause in (("sick", "no libbar"), ("fails", "choose from reference")):
+        done = site.ggml(command)
+        assert (done.returncode, len(done.stderr.splitlines())) == (1, 1)
+        assert cause in done.stderr
+
+
+def test_devices_are_listed_with_their_memory_and_details(tmp_path):
+    site = Site(tmp_path)
+    site.add_registry("toy", "contract=1, devices=[Toy('toy', details={'pool': 'deep'})]")
+    toy, reference = json.loads(site.ggml("devices", "--json").stdout)
+    assert (toy["name"], reference["name"], toy["buffer_types"]) == ("toy", "reference", ["CPU"])
+    assert 0 < toy["free"] <= toy["total"]
+    assert "pool: deep" in site.ggml("devices").stdout

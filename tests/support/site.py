@@ -1,0 +1,54 @@
+"""A folder of made-up plugins, and Python or `ggml` started with that folder on its path."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+
+HEADER = """
+import ggml_core as gg
+
+class Toy(gg.Device):
+    def __init__(self, name, **fields):
+        vars(self).update(name=name, **fields)
+
+    def supports(self, op):
+        return gg.Support.no("a toy")
+"""
+
+
+class Site:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def add(self, name, source, package=None, group="ggml.plugins", attribute=""):
+        module = (package or f"ggml-{name}").replace("-", "_")
+        (self.folder / f"{module}.py").write_text(HEADER + textwrap.dedent(source))
+        info = self.folder / f"{module}-1.2.dist-info"
+        info.mkdir()
+        (info / "METADATA").write_text(f"Name: {module.replace('_', '-')}\nVersion: 1.2\n")
+        (info / "entry_points.txt").write_text(f"[{group}]\n{name} = {module}{attribute}\n")
+
+    def add_registry(self, name, arguments, package=None):
+        source = f"@gg.hookimpl\ndef ggml_registry():\n    return gg.Registry({arguments})\n"
+        self.add(name, source, package)
+
+    def python(self, *args, **variables):
+        """Only the reference and the made-up plugins load, whatever else is installed."""
+        from importlib_metadata import entry_points
+
+        others = entry_points(group="ggml.plugins").names - {"reference"}
+        others |= {variables.pop("disable", "")}
+        variables |= {"PYTHONPATH": str(self.folder), "GGML_DISABLE_PLUGINS": ",".join(others)}
+        return subprocess.run(
+            [sys.executable, *args], env=os.environ | variables, capture_output=True, text=True
+        )
+
+    def ggml(self, *args, **variables):
+        return self.python("-m", "ggml_core", *args, **variables)
+
+    def plugins(self, *args, **variables):
+        done = self.ggml("plugins", "--json", *args, **variables)
+        assert done.returncode == 0, done.stderr
+        return {row["package"]: row for row in json.loads(done.stdout)}
