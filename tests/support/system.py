@@ -1,0 +1,75 @@
+"""Commands, system packages and cached downloads for tests. It needs only the standard library."""
+
+import contextlib
+import fcntl
+import os
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+CACHE = Path(os.environ.get("GGP_TEST_CACHE") or ROOT / "build/cache").resolve()
+
+
+class CommandError(Exception):
+    """A command failed. The message holds what it printed."""
+
+
+def run(command, *, env=None, check=True, **options):
+    """Run a command, with `env` added to the environment, and return it with its output as text."""
+    command = [str(word) for word in command]
+    added = {name: str(value) for name, value in (env or {}).items()}
+    options.setdefault("input", "")
+    done = subprocess.run(
+        command, env=os.environ | added, capture_output=True, encoding="utf-8", **options
+    )
+    if check and done.returncode:
+        raise CommandError(
+            f"{shlex.join(command)} exited with {done.returncode}\n{done.stdout}{done.stderr}"
+        )
+    return done
+
+
+@contextlib.contextmanager
+def locked(path):
+    """Keep other processes out of a block that names the same file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def cached(name, build):
+    """A folder that `build(folder)` fills once. An unfinished one is started again."""
+    folder, finished = CACHE / name, CACHE / f"{name}.done"
+    with locked(CACHE / f"{name}.lock"):
+        if not (finished.exists() and folder.exists()):
+            finished.unlink(missing_ok=True)
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            build(folder)
+            finished.touch()
+    return folder
+
+
+def apt_install(*packages):
+    """Install Debian packages, unless they are there already."""
+    with locked(CACHE / "apt.lock"):
+        query = run(["dpkg-query", "--show", "-f${db:Status-Status}\n", *packages], check=False)
+        if query.returncode or set(query.stdout.split()) != {"installed"}:
+            sudo = ["sudo"] if os.geteuid() else []
+            apt = [*sudo, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "--yes"]
+            run([*apt, "update"], check=False)  # fails if any source does, even an unrelated one
+            run([*apt, "install", "--no-install-recommends", *packages])
+
+
+def conda_env(name, *specs):
+    """The prefix of an environment of conda-forge packages. Needs micromamba on the PATH."""
+
+    def build(folder):
+        folder.rmdir()  # micromamba makes it
+        channel = ["--override-channels", "--channel", "conda-forge"]
+        run(["micromamba", "create", "--yes", "--prefix", folder, *channel, *specs])
+
+    return cached(name, build)
