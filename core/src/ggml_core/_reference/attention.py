@@ -5,8 +5,8 @@ from .axes import Formulas, grouped, ranked, tiled
 
 
 def diag_mask_inf(x: Array, n_past: int) -> Array:
-    row, column = np.indices(ranked(x).shape[2:], sparse=True)
-    return np.where(column > row + n_past, -np.inf, x)
+    _, _, rows, columns = ranked(x).shape
+    return np.where(np.arange(columns) > np.arange(rows)[:, None] + n_past, -np.inf, x)
 
 
 def alibi_slopes(heads: int, max_bias: float) -> Array:

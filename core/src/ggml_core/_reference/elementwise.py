@@ -9,17 +9,17 @@ _erfc = np.vectorize(math.erfc, otypes=[np.float64])
 
 
 def sigmoid(x: Array) -> Array:
-    return 1 / (1 + np.exp(-x))
+    return np.asarray(1 / (1 + np.exp(-x)))
 
 
 def hardsigmoid(x: Array) -> Array:
-    return np.clip((x + 3) / 6, 0, 1)
+    return np.asarray(np.clip((x + 3) / 6, 0, 1))
 
 
 def swiglu(gate: Array, up: Array | None) -> Array:
     if up is None:
         gate, up = np.split(gate, 2, axis=-1)
-    return np.multiply(gate * sigmoid(gate), up)
+    return np.asarray(gate * sigmoid(gate) * up)
 
 
 FORMULAS: Formulas = {
@@ -40,7 +40,7 @@ FORMULAS: Formulas = {
     "step": lambda x: x > 0,
     "tanh": np.tanh,
     "relu": lambda x: np.maximum(x, 0),
-    "elu": lambda x: np.where(x > 0, x, np.expm1(x)),
+    "elu": lambda x: np.maximum(x, 0) + np.expm1(np.minimum(x, 0)),
     "sigmoid": sigmoid,
     "silu": lambda x: x * sigmoid(x),
     "gelu": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),

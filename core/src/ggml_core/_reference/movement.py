@@ -32,7 +32,7 @@ def acc(a: Array, b: Array, offset: Shape) -> Array:
 def get_rows(table: Operand, indices: Operand) -> Array:
     stored = ranked(table.raw())
     chosen = in_range("get_rows", ranked(indices.numpy(), 3), stored.shape[2])
-    batch, head, _ = np.indices(chosen.shape, sparse=True)
+    batch, head, _ = np.indices(chosen.shape)
     rows = table.dtype.decode(stored[batch, head, chosen])
     return rows if table.dtype.is_integer else rows.astype(np.float32)
 

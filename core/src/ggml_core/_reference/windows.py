@@ -13,7 +13,7 @@ def windows(
     x = np.pad(x, [(p, p) for p in (0,) * outer + padding], constant_values=fill)
     spans = tuple(d * (k - 1) + 1 for k, d in zip(kernel, dilation, strict=True))
     every = sliding_window_view(x, spans, tuple(range(outer, x.ndim)))
-    return every[..., *(slice(None, None, step) for step in stride + dilation)]
+    return every[tuple(slice(None, None, step) for step in (1,) * outer + stride + dilation)]
 
 
 def im2col(

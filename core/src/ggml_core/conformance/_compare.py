@@ -1,0 +1,55 @@
+"""How near to the reference a result must be."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from .._contract.op import Op, Slot
+from .._dtypes import Array
+from ._report import require
+
+# Limits on sum((got - want)**2) / sum(want**2). Products may round their inputs to 8 bits.
+_DEFAULT_LIMIT = 1e-7
+_OP_LIMITS = {
+    "mul_mat": 5e-4,
+    "mul_mat_id": 5e-4,
+    "flash_attn_ext": 5e-4,
+    "soft_max": 1e-6,
+    "cast": 1e-6,
+    "gelu": 1e-6,
+    "gelu_quick": 1e-6,
+}
+# A short type may round the other way.
+_TYPE_LIMITS = {"f16": 2.0**-20, "bf16": 2.0**-14}
+
+
+def compare(ops: Sequence[Op], slot: Slot, got_bytes: Array, want_bytes: Array) -> None:
+    """Fail unless the bytes that `ops` left in `slot` are near enough to the reference's."""
+    if np.array_equal(got_bytes, want_bytes):
+        return
+    got, want = _values(slot, got_bytes), _values(slot, want_bytes)
+    finite = np.isfinite(want)
+    with np.errstate(all="ignore"):
+        same = (got == want) | (np.isnan(got) & np.isnan(want))
+        errors = np.where(same, 0, np.nan_to_num(np.square(got - want), nan=np.inf, posinf=np.inf))
+    worst = tuple(map(int, np.unravel_index(errors.argmax(), errors.shape)))
+    where = f"got {got[worst]:.7g} at {worst}, where the reference has {want[worst]:.7g}"
+    exact = slot.dtype.is_integer or ops[-1].name == "quantize"
+    require(not exact, f"the bytes must be equal, but differ: {where}")
+
+    limit = sum(_OP_LIMITS.get(op.name, _DEFAULT_LIMIT) for op in ops)
+    limit = max(limit, _TYPE_LIMITS.get(slot.dtype.name, 0))
+    error, energy = float(errors.sum()), max(float(np.square(want[finite]).sum()), 1e-30)
+    # In a block type, one value may land on the next step.
+    steps = 126 if slot.dtype == "q8_0" else 7
+    step = np.abs(want[finite]).max(initial=0) / steps if slot.dtype.is_quantized else 0
+    require(
+        error <= limit * energy + step**2,
+        f"{where}; NMSE {error / energy:.2g}, limit {limit:.2g}",
+    )
+
+
+def _values(slot: Slot, data: Array) -> Array:
+    rows = data.view(slot.dtype.numpy or np.uint8).reshape(*slot.shape[:-1], -1)
+    with np.errstate(all="ignore"):
+        return slot.dtype.decode(rows).astype(np.float64)

@@ -1,0 +1,52 @@
+"""Checks a device on a real model's graph."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+
+from .._catalog import BufferTypeLike, DeviceLike, plugins
+from .._contract.op import Op
+from .._errors import UnavailableError
+from ._replay import Replay
+from ._report import ConformanceError, Report, require
+from ._target import Target
+from ._trial import Interceptor, Trial
+
+
+def check_model(
+    device: DeviceLike, path: str | os.PathLike[str], buffer_type: BufferTypeLike | None = None
+) -> Report:
+    """Run a model on the reference and repeat each op on `device`, up to the first that diverges.
+
+    Each op gets the reference's inputs, so errors do not add up and the op named is the one at
+    fault. The model is run by the plugin that has the extra "run_model".
+    """
+    runners = [plugin.extras["run_model"] for plugin in plugins() if "run_model" in plugin.extras]
+    if not runners:
+        raise UnavailableError("no plugin runs models", "install ggml-llm, and see `ggml plugins`")
+    target = Target.find(device, buffer_type, "--model", os.fspath(path))
+    report = target.report
+
+    def repeat(ops: Sequence[Op]) -> None:
+        for op in ops:
+            trial, number = Trial.record([op]), len(report.results) + 1
+            subject = f"the first op that diverges is number {number}, {trial}"
+            with report.checking(f"{op.name}.{number}", subject) as result:
+                result.replay = report.command
+                target.attempt(_preferred(target, trial), result)
+            require(result.status != "failed", "the model has diverged")
+
+    with contextlib.suppress(ConformanceError):
+        runners[0](os.fspath(path), Interceptor(repeat))
+    target.require_claims(report.results)
+    return report
+
+
+def _preferred(target: Target, trial: Trial) -> Replay:
+    """The op with its weights in the best layout that takes it, as a loaded model has them."""
+    for layout in target.layouts:
+        replay = Replay(trial, target.memory, layout)
+        chosen = target.only_packed or layout.priority > 0
+        if chosen and replay.is_packed and replay.support(target.device):
+            return replay
+    return Replay(trial, target.memory)

@@ -1,0 +1,16 @@
+"""The reference against results that ggml itself computed."""
+
+import pytest
+from support import vectors
+
+import ggml_core as gg
+
+
+def test_the_cases_cover_every_op():
+    assert len(vectors.CASES) == 417
+    assert {case["op"] for case in vectors.CASES.values()} == set(gg.ops.__all__)
+
+
+@pytest.mark.parametrize("name", vectors.CASES)
+def test_reference_gives_ggml_s_result(name):
+    vectors.run(name, "reference")
