@@ -144,10 +144,12 @@ def copies(storage: Storage) -> None:
 
 def losses(memory: Memory, work: Callable[[], object]) -> Iterator[int]:
     """The free bytes that `work` costs, three times over, since others use the memory too."""
+    work()  # what a first use takes is no leak
     for _ in range(3):
         before, _ = memory.capacity()
         work()
-        gc.collect()
+        if memory.capacity()[0] < before:
+            gc.collect()
         yield before - memory.capacity()[0]
 
 

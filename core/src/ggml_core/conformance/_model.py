@@ -38,7 +38,7 @@ def check_model(
 
     with contextlib.suppress(ConformanceError):
         runners[0](os.fspath(path), Interceptor(repeat))
-    target.require_claims(report.results)
+    target.require_claims()
     return report
 
 

@@ -110,10 +110,10 @@ def foreign_event(streams: Streams) -> None:
 
 def leaks(streams: Streams) -> None:
     memory = streams.replay.memory
-    lost = set(losses(memory, lambda: streams.replay.run(streams.open())))
+    *_, lost, again = losses(memory, lambda: streams.replay.run(streams.open()))
     # Others change the host's free bytes all the time; only a steady loss is the backend's.
-    steady = len(lost) == 1 and min(lost) > 0 and not memory.is_host
-    require(not steady, f"each backend and program loses {min(lost)} bytes of {memory}")
+    steady = lost == again > 0 and not memory.is_host
+    require(not steady, f"each backend and program loses {lost} bytes of {memory}")
 
 
 STREAM_CHECKS = (transfers, order, event_on_host, event_between_streams, foreign_event, leaks)

@@ -36,11 +36,12 @@ def check(
     suite = _Suite(target, seed, [only] if isinstance(only, str) else only)
     suite.check_ops()
     if not only:
-        target.require_claims(target.report.results)
+        target.require_claims()
     suite.check_buffers()
     suite.check_streams()
     if not target.report.results:
-        raise ArgumentError(f"no check is called {only}; name a row of the table, such as mul_mat")
+        names = " or ".join(suite.only)
+        raise ArgumentError(f"no check is called {names}; name a row of the table, such as mul_mat")
     return target.report
 
 

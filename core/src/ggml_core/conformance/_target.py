@@ -47,9 +47,9 @@ class Target:
         replay.run(backend)
         self._backend = backend
 
-    def require_claims(self, results: Sequence[Result]) -> None:
+    def require_claims(self) -> None:
+        claimed = any(each.status != "refused" for each in self.report.results)
         with self.report.checking("claims") as result:
             result.replay = self.report.command
             packed = f" on {self.layouts[0]}" if self.only_packed else ""
-            claimed = any(each.status != "refused" for each in results)
             require(claimed, f"{self.device} claims no op{packed}")

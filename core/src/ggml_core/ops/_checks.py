@@ -21,7 +21,9 @@ PLAIN = tuple(each for each in dtypes() if not each.is_quantized)
 WEIGHTS = tuple(each for each in dtypes() if not each.is_integer)
 ENCODABLE = tuple(each for each in dtypes() if each.is_quantized and each in ENCODABLE_BLOCKS)
 
+# Kernels hold parameters in 32 bits.
 _INT_MAX = 2**31 - 1
+_F32_MAX = float(np.finfo(np.float32).max)
 
 
 def padded(shape: Shape, rank: int = MAX_DIMS) -> Shape:
@@ -55,7 +57,8 @@ class Check:
 
     def indices(self, name: str, value: TensorLike, count: int) -> Tensor:
         """Indices below `count`. Those inside a tensor are left for the device to check."""
-        tensor = self.tensor(name, value, INDICES)
+        no_indices = isinstance(value, list | tuple) and not value
+        tensor = self.tensor(name, np.zeros(0, np.int32) if no_indices else value, INDICES)
         if 0 in tensor.shape:
             return tensor
         if count == 0:
@@ -110,10 +113,13 @@ class Check:
         return self.integers("shape", values, len(values))
 
     def number(self, name: str, value: Any, low: float = -math.inf) -> float:
-        if not (isinstance(value, numbers.Real) and math.isfinite(value) and float(value) >= low):
+        number = float(value) if isinstance(value, numbers.Real) else math.nan
+        if not max(low, -_F32_MAX) <= number <= _F32_MAX:
             bound = f" of at least {low}" if low > -math.inf else ""
-            raise ArgumentError(f"{self.op}: {name} must be a finite number{bound}, not {value!r}")
-        return float(value)
+            raise ArgumentError(
+                f"{self.op}: {name} must be a finite f32 number{bound}, not {value!r}"
+            )
+        return number
 
     def positive(self, name: str, value: Any) -> float:
         number = self.number(name, value)
