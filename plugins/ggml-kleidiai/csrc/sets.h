@@ -1,0 +1,90 @@
+/* How the shim sees Arm's library. In y[m, n] = x[m, k] . w[n, k]^T, x holds the activations and w
+   the weights. The library aborts on a bad argument, so Python lets through only tensors that are
+   not empty and whose rows are whole blocks. */
+#ifndef GGP_KLEIDIAI_SETS_H
+#define GGP_KLEIDIAI_SETS_H
+
+#include "ggp_kernel.h"
+
+enum { BLOCK = 32 }; /* values in a block of Q4_0 or Q8_0 */
+
+/* A kernel reads x in groups of mr rows and w in groups of nr; kr and sr say how the rows of a
+   group interleave. With SME these depend on the CPU. */
+typedef struct tile {
+    size_t mr, nr, kr, sr;
+} tile;
+
+/* One of Arm's matrix kernels. Even its getters may need the CPU features of its set. */
+typedef struct matmul {
+    const char *name;
+    size_t (*mr)(void), (*nr)(void), (*kr)(void), (*sr)(void);
+    union {
+        void (*q4_0)(size_t m, size_t n, size_t k, size_t block, const void *x, const void *w,
+                     float *y, size_t row_stride, size_t column_stride, float min, float max);
+        void (*q8_0)(size_t m, size_t n, size_t k, const void *x, const void *w, float *y,
+                     size_t row_stride, size_t column_stride, float min, float max);
+        void (*f16)(size_t m, size_t n, size_t k, const void *x, const void *w, void *y,
+                    size_t row_stride, size_t column_stride, float min, float max);
+    } run;
+} matmul;
+
+/* The packers that go with a family of kernels. Sizes and strides are in bytes. */
+typedef struct packing {
+    size_t (*x_group_size)(tile t, size_t k);
+    size_t (*w_group_size)(tile t, size_t k);
+    /* Bytes after the groups for each row of w. NULL for none. */
+    size_t (*w_extra_size)(size_t k);
+    /* One group, from mr contiguous rows. */
+    void (*pack_x)(tile t, size_t k, const float *x, void *packed);
+    /* All groups, from rows as GGUF stores them unless the packing says otherwise. */
+    void (*pack_w)(tile t, size_t n, size_t k, const void *w, void *packed);
+    /* Recovers one row as GGUF stores it. NULL where weights are never kept packed. */
+    void (*read_row)(tile t, size_t n, size_t k, const uint8_t *packed, size_t row, void *out);
+    /* `w` is the start of a group. */
+    void (*multiply)(const matmul *kernel, size_t m, size_t n, size_t k, const void *x,
+                     const void *w, float *y, size_t y_stride);
+} packing;
+
+extern const packing q4_0_packing, q4_0_sme_packing, q8_0_packing, f16_sme_packing;
+
+/* Kernels that share one packing of the weights. `_native.py` repeats this declaration. */
+typedef struct kernel_set {
+    const char *dtype;
+    const char *name;
+    const char *needs; /* CPU features, with spaces between */
+    const packing *packing;
+    const matmul *gemv; /* for one row of x; NULL if there is none */
+    const matmul *gemm; /* for more; NULL if the linked library lacks the set */
+} kernel_set;
+
+/* What every ggp_kernel of the shim finds at args->params. */
+typedef struct kernel_params {
+    const kernel_set *set;
+    const matmul *kernel;
+} kernel_params;
+
+static inline tile tile_of(const matmul *kernel) {
+    return (tile){kernel->mr(), kernel->nr(), kernel->kr(), kernel->sr()};
+}
+
+static inline size_t divide_up(size_t count, size_t step) {
+    return (count + step - 1) / step;
+}
+
+static inline size_t smaller(size_t a, size_t b) {
+    return a < b ? a : b;
+}
+
+/* The blocks of GGUF. Value i of a Q4_0 block is the low nibble of byte i, less 8, and value i + 16
+   is the high one. */
+typedef struct q4_0_block {
+    __fp16 scale;
+    uint8_t nibbles[BLOCK / 2];
+} __attribute__((packed)) q4_0_block;
+
+typedef struct q8_0_block {
+    __fp16 scale;
+    int8_t values[BLOCK];
+} __attribute__((packed)) q8_0_block;
+
+#endif

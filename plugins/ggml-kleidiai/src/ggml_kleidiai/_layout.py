@@ -1,0 +1,66 @@
+"""The CPU_KLEIDIAI buffer type."""
+
+from collections.abc import Sequence
+
+import ggml_core as gg
+
+from ._choice import Choice
+from ._kernels import PackedGetRows, PackedMulMat
+from ._native import Bytes, KernelSet
+
+Shape = tuple[int, ...]
+
+
+class KleidiaiLayout(gg.Layout):
+    name = "CPU_KLEIDIAI"
+    description = "weights repacked for Arm's KleidiAI kernels"
+    priority = 20
+
+    def __init__(self, choices: Sequence[Choice]) -> None:
+        self._choices = {choice.dtype: choice for choice in choices}
+        self._sets = {choice.dtype: choice.chosen for choice in choices if choice.chosen}
+        self.kernels = [
+            kernel
+            for each in self._sets.values()
+            for kernel in (
+                PackedMulMat(each, "gemv"),
+                PackedMulMat(each, "gemm"),
+                PackedGetRows(each),
+            )
+        ]
+
+    def accepts(self, dtype: gg.DType, shape: Shape) -> gg.Support:
+        if dtype.name not in self._choices:
+            return gg.Support.no(f"KleidiAI does not accelerate {dtype} weights")
+        if dtype.name not in self._sets:
+            return gg.Support.no(str(self._choices[dtype.name]))
+        if len(shape) != 2 or 0 in shape:
+            return gg.Support.no("KleidiAI repacks only 2-D weights that are not empty")
+        return gg.Support.yes()
+
+    def tensor_size(self, dtype: gg.DType, shape: Shape) -> int:
+        return self._set_for(dtype, shape).packed_size(*shape)
+
+    def pack(self, dtype: gg.DType, shape: Shape, source: Bytes, target: Bytes) -> None:
+        self._check_sizes(dtype, shape, plain=source, packed=target)
+        self._sets[dtype.name].pack(shape[0], shape[1], source, target)
+
+    def unpack(self, dtype: gg.DType, shape: Shape, source: Bytes, target: Bytes) -> None:
+        self._check_sizes(dtype, shape, plain=target, packed=source)
+        self._sets[dtype.name].unpack(shape[0], shape[1], source, target)
+
+    def _set_for(self, dtype: gg.DType, shape: Shape) -> KernelSet:
+        if not (verdict := self.accepts(dtype, shape)):
+            raise gg.ArgumentError(
+                f"{self} cannot hold a {dtype} tensor {shape}: {verdict.reason}; use CPU for it"
+            )
+        dtype.nbytes(shape)  # raises for rows that end inside a block
+        return self._sets[dtype.name]
+
+    def _check_sizes(self, dtype: gg.DType, shape: Shape, plain: Bytes, packed: Bytes) -> None:
+        needed = self.tensor_size(dtype, shape), dtype.nbytes(shape)
+        if (packed.nbytes, plain.nbytes) != needed:
+            raise gg.ShapeError(
+                f"{self}: a {dtype} tensor {shape} has {needed[0]} bytes packed and {needed[1]} "
+                f"plain; pass arrays of those sizes, not {packed.nbytes} and {plain.nbytes}"
+            )
