@@ -1,0 +1,23 @@
+"""`ggml new`."""
+
+from pathlib import Path
+
+import click
+
+from .._scaffold import write_package
+
+
+@click.command("new")
+@click.argument("name")
+@click.option(
+    "--kind",
+    type=click.Choice(["device", "memory", "kernel"]),
+    default="device",
+    show_default=True,
+    help="A whole device, a buffer type alone, or one C kernel for the CPU device.",
+)
+@click.option("--native", is_flag=True, help="Give the device a C shim.")
+def command(name: str, kind: str, native: bool) -> None:
+    """Write a working plugin package, with tests and a README, into ggml-NAME/."""
+    folder = write_package(name, kind, native, Path())
+    click.echo(f"Wrote {folder}/. Install it with `pip install -e ./{folder}`; see its README.md.")

@@ -1,0 +1,76 @@
+"""Writes a new plugin package from layers of templates."""
+
+import re
+import tempfile
+from pathlib import Path
+
+from importlib_metadata import entry_points
+
+from .._contract.hooks import CONTRACT_VERSION
+from .._discovery import GROUP
+from .._errors import ArgumentError
+from .._native import include_dir
+
+_TEMPLATES = Path(__file__).parent / "templates"
+_NAME = re.compile(r"[A-Za-z]([A-Za-z0-9]|[-_](?=[A-Za-z0-9])){0,39}")
+_TAKEN = {"core", "cpu", "plugins"}
+
+
+def write_package(name: str, kind: str, native: bool, parent: Path) -> Path:
+    """Create `parent/ggml-NAME`, whole or not at all."""
+    if not _NAME.fullmatch(name):
+        raise ArgumentError(
+            f"{name!r} cannot name a plugin: use up to 40 ASCII letters and digits, starting "
+            "with a letter, with single - or _ between them"
+        )
+    if name.lower() in _TAKEN | {each.lower() for each in entry_points(group=GROUP).names}:
+        raise ArgumentError(f"the name {name} is taken by an installed package; choose another")
+    if native and kind == "memory":
+        raise ArgumentError("--native is for devices; leave it out with --kind memory")
+    target = parent / f"ggml-{name}"
+    if target.exists():
+        raise ArgumentError(f"{target} exists already; remove it, or choose another name")
+
+    layers = ["common", kind]
+    if kind == "kernel":
+        layers.append("shim")
+    elif native:
+        layers += ["native", "shim"]
+    with tempfile.TemporaryDirectory(dir=parent, prefix=".ggml-new-") as staging:
+        package = Path(staging, target.name)
+        for layer in layers:
+            _render(_TEMPLATES / layer, package, _values(name, kind, "shim" in layers))
+        if kind == "kernel":
+            header = include_dir() / "ggp_kernel.h"
+            (package / "csrc" / header.name).write_bytes(header.read_bytes())
+        package.rename(target)
+    return target
+
+
+def _values(name: str, kind: str, has_shim: bool) -> dict[str, str]:
+    snake = name.lower().replace("-", "_")
+    targets = {"device": name, "memory": f"reference --buffer-type {name}", "kernel": "cpu"}
+    return {
+        "name": name,
+        "snake": snake,
+        "module": f"ggml_{snake}",
+        "Class": snake.title().replace("_", ""),
+        "kind": kind,
+        "contract": str(CONTRACT_VERSION),
+        "check": targets[kind],
+        "builder": "scikit-build-core" if has_shim else "hatchling",
+        "backend": "scikit_build_core.build" if has_shim else "hatchling.build",
+    }
+
+
+def _render(layer: Path, package: Path, values: dict[str, str]) -> None:
+    """`x.in` becomes `x`, and `x.more` is appended to it."""
+
+    def fill(text: str) -> str:
+        return re.sub(r"@(\w+)@", lambda match: values[match[1]], text)
+
+    for template in sorted(path for path in layer.rglob("*") if path.is_file()):
+        path = package / fill(str(template.relative_to(layer).with_suffix("")))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a" if template.suffix == ".more" else "w", encoding="utf-8") as file:
+            file.write(fill(template.read_text(encoding="utf-8")))

@@ -1,0 +1,41 @@
+"""Virtual environments outside the checkout, used as a person would use them."""
+
+import json
+import os
+import site
+import sys
+from pathlib import Path
+
+from support.system import ROOT, run
+
+
+class Environment:
+    """A new venv: empty, or with `layered` one that also sees the packages of these tests."""
+
+    def __init__(self, folder, layered=False):
+        self.folder, self.bin = folder, folder / "venv" / "bin"
+        run([sys.executable, "-m", "venv", folder / "venv"])
+        self.variables = {
+            "PATH": f"{self.bin}{os.pathsep}{os.environ['PATH']}",
+            "PIP_CONSTRAINT": str(ROOT / "constraints.txt"),
+        }
+        if layered:
+            (packages,) = (folder / "venv" / "lib").glob("*/site-packages")
+            lines = [f"import site; site.addsitedir({path!r})\n" for path in site.getsitepackages()]
+            (packages / "tests.pth").write_text("".join(lines))
+            for command, module in (("ggml", "ggml_core"), ("pytest", "pytest")):
+                script = self.bin / command
+                script.write_text(f'#!/bin/sh\nexec "{self.bin}/python" -m {module} "$@"\n')
+                script.chmod(0o755)
+            # pip reads this one backwards: 0 turns isolation off, and so needs no network.
+            self.variables["PIP_NO_BUILD_ISOLATION"] = "0"
+            self.variables["PATH"] += f"{os.pathsep}{Path(sys.executable).parent}"
+
+    def run(self, *command, **variables):
+        """Its standard output. Fails the test if the command does."""
+        variables = self.variables | {"PYTHONPATH": ""} | variables
+        return run(command, env=variables, cwd=self.folder).stdout
+
+    def plugins(self):
+        rows = json.loads(self.run("ggml", "plugins", "--json", "--timeout", "600"))
+        return {row["name"]: row for row in rows}

@@ -1,0 +1,76 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support.install import Environment
+from support.system import ROOT
+
+TOOLS = Path(sys.executable).parent
+
+
+def new(folder, *args):
+    command = [sys.executable, "-m", "ggml_core", "new", *args]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+
+
+@pytest.mark.system
+@pytest.mark.parametrize(
+    ("options", "checked", "shown"),
+    [
+        ([], ["my-own"], "numpy_mul_mat"),
+        (["--native"], ["my-own"], "c_relu"),
+        (["--kind", "memory"], ["cpu", "--buffer-type", "my-own"], "buffers"),
+        (["--kind", "kernel"], ["cpu"], "my_own_leaky_relu"),
+    ],
+    ids=["device", "native", "memory", "kernel"],
+)
+def test_a_scaffold_installs_is_listed_passes_and_uninstalls(tmp_path, options, checked, shown):
+    env, package = Environment(tmp_path, layered=True), tmp_path / "ggml-my-own"
+    env.run("ggml", "new", "my-own", *options)
+    env.run(TOOLS / "ruff", "check", "--config", ROOT / "pyproject.toml", "--ignore", "I", package)
+    env.run("python", "-m", "mypy", "--strict", package / "src")
+    for source in package.glob("csrc/*.c"):
+        env.run(
+            TOOLS / "clang-format", f"--style=file:{ROOT}/.clang-format", "-n", "-Werror", source
+        )
+
+    env.run("pip", "install", package, CFLAGS="-Wall -Wextra -Werror")
+    assert env.plugins()["my-own"]["status"] == "ok"
+    assert shown in env.run("ggml", "check", *checked)
+    assert "2 passed" in env.run("pytest", package)
+    env.run("pip", "uninstall", "-y", "ggml-my-own")
+    assert "my-own" not in env.plugins()
+
+
+def test_the_device_scaffold_is_short_and_is_never_overwritten(tmp_path):
+    assert new(tmp_path, "tiny").returncode == 0
+    source = tmp_path / "ggml-tiny/src/ggml_tiny/__init__.py"
+    assert len(source.read_text().splitlines()) < 40
+    source.write_text("mine")
+    assert "exists already" in new(tmp_path, "tiny").stderr
+    assert source.read_text() == "mine"
+    assert [path.name for path in tmp_path.iterdir()] == ["ggml-tiny"]
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        (["../up"], "cannot name a plugin"),
+        (["9lives"], "cannot name a plugin"),
+        (["Reference"], "is taken"),
+        (["m", "--kind", "memory", "--native"], "--native is for devices"),
+    ],
+)
+def test_a_bad_request_writes_nothing(tmp_path, args, cause):
+    done = new(tmp_path, *args)
+    assert done.returncode == 1
+    assert cause in done.stderr
+    assert not list(tmp_path.iterdir())
+
+
+def test_every_copy_of_the_kernel_header_is_the_cores():
+    original = (ROOT / "core/src/ggml_core/include/ggp_kernel.h").read_bytes()
+    copies = list(ROOT.glob("plugins/*/csrc/**/ggp_kernel.h"))
+    assert copies
+    assert [copy for copy in copies if copy.read_bytes() != original] == []
