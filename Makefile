@@ -1,0 +1,61 @@
+# Each target sets up what it needs in .venv; `make clean` removes that and the caches.
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt
+DEVELOP := $(PIP) --no-build-isolation
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PYTEST_MARKS ?= system or not system
+
+MAIN := core plugins/ggml-cpu plugins/ggml-llm
+OPTIONAL := plugins/ggml-hbm plugins/ggml-cann plugins/ggml-cann/simulator
+KLEIDIAI := plugins/ggml-kleidiai
+PACKAGES := $(MAIN) $(OPTIONAL) $(KLEIDIAI)
+
+# What a package must be installed again for. Python files are used where they lie.
+built_from = $(shell find $(1) -name tests -prune -o \
+	\( -name pyproject.toml -o -name CMakeLists.txt -o -name '*.[ch]' \) -print)
+editable = $(addprefix -e ./,$(1))
+C_FILES = $(shell find $(PACKAGES) tests benchmarks -name '*.[ch]')
+
+.PHONY: demo test test-all lint bench clean
+
+demo: .venv/main
+	$(BIN)/ggml run $(MODEL) "What is the capital of France?" --temp 0 -n 64
+
+test: .venv/all
+	$(BIN)/python -m pytest
+
+test-all: .venv/all
+	$(BIN)/python -m pytest -m '$(PYTEST_MARKS)'
+
+lint: .venv/all
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy $(addsuffix /src,$(PACKAGES)) benchmarks examples
+	$(BIN)/clang-format --dry-run -Werror $(C_FILES)
+
+bench: .venv/main
+	$(BIN)/python benchmarks/run.py
+
+clean:
+	rm -rf .venv build
+
+.venv/tools: constraints.txt
+	$(PYTHON) -m venv .venv
+	$(PIP) hatchling editables scikit-build-core cmake ninja
+	touch $@
+
+.venv/main: .venv/tools $(call built_from,$(MAIN))
+	$(DEVELOP) $(call editable,$(MAIN))
+	touch $@
+
+# On Arm, ggml-kleidiai needs Arm's library. Where that cannot be had, its tests are skipped.
+.venv/all: .venv/main requirements-dev.txt $(call built_from,$(OPTIONAL) $(KLEIDIAI))
+	$(DEVELOP) -r requirements-dev.txt $(call editable,$(OPTIONAL))
+ifeq ($(filter aarch64 arm64,$(shell uname -m)),)
+	$(DEVELOP) -e ./$(KLEIDIAI)
+else
+	-KLEIDIAI_ROOT=$${KLEIDIAI_ROOT:-$$($(KLEIDIAI)/fetch-kleidiai build/cache/kleidiai)} \
+		$(DEVELOP) -e ./$(KLEIDIAI)
+endif
+	touch $@
