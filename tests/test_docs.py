@@ -1,0 +1,49 @@
+import re
+import subprocess
+import sys
+
+import pytest
+from support.install import Environment
+from support.system import ROOT
+
+BLOCK = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
+
+
+def blocks(page):
+    return BLOCK.findall((ROOT / page).read_text())
+
+
+@pytest.mark.system
+def test_the_tutorial_works_as_typed(tmp_path):
+    env, output = Environment(tmp_path, layered=True), ""
+    for language, path, text in blocks("docs/tutorial.md"):
+        if path:
+            (tmp_path / path).write_text(text)
+        elif language == "sh":
+            output += env.run("bash", "-ec", text)
+    assert re.search(r"^toy .* ok ", output, re.MULTILINE)
+    assert "toy_rms_norm" in output
+    assert "fallback: toy: no kernel for silu" in output
+    assert "toy" not in env.plugins()
+
+
+@pytest.mark.parametrize("page", ["docs/python.md", "core/README.md"])
+def test_python_blocks_run(page, capsys):
+    exec("".join(text for language, _, text in blocks(page) if language == "python"), {})
+    assert "[[" in capsys.readouterr().out
+
+
+def test_the_product_example_runs():
+    script = ROOT / "examples/quantized_product.py"
+    assert "mul_mat" in subprocess.check_output([sys.executable, script], text=True)
+
+
+def test_links_lead_somewhere():
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("plugins/*/README.md")]
+    links = [
+        page.parent / target
+        for page in pages
+        for target in re.findall(r"\]\((?!http)([^)#]+)", BLOCK.sub("", page.read_text()))
+    ]
+    assert links
+    assert [link for link in links if not link.exists()] == []
