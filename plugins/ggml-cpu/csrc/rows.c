@@ -21,9 +21,10 @@ void write_integer(int64_t type, void *target, int64_t value) {
     memcpy(target, &value, (size_t)FORMATS[type].bytes); /* GGUF's hosts are little-endian */
 }
 
-/* C leaves the conversion undefined for a NaN or a value out of range. */
-static int64_t to_integer(float value) {
-    return fabsf(value) < 0x1p63f ? (int64_t)value : INT64_MIN;
+static int64_t saturate(int64_t type, float value) {
+    int64_t most = INT64_MAX >> (64 - 8 * FORMATS[type].bytes);
+    if (isnan(value)) return 0;
+    return value >= (float)most ? most : value < -(float)most ? -most - 1 : (int64_t)value;
 }
 
 void decode_strided(int64_t type, const void *source, int64_t stride, float *target,
@@ -68,6 +69,6 @@ void encode_strided(int64_t type, const float *source, void *target, int64_t str
     } else if (type == GGP_BF16) {
         for (; i < count; i++) *(bf16 *)(to + i * stride) = f32_to_bf16(source[i]);
     } else {
-        for (; i < count; i++) write_integer(type, to + i * stride, to_integer(source[i]));
+        for (; i < count; i++) write_integer(type, to + i * stride, saturate(type, source[i]));
     }
 }

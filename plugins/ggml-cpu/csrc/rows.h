@@ -2,6 +2,8 @@
 #ifndef GGP_ROWS_H
 #define GGP_ROWS_H
 
+#include <stdbool.h>
+
 #include "blocks.h"
 #include "ggp_kernel.h"
 
@@ -12,7 +14,7 @@ static inline int64_t row_bytes(int64_t type, int64_t count) {
 /* `stride` is the bytes from one element, or one block, to the next. */
 void decode_strided(int64_t type, const void *source, int64_t stride, float *target, int64_t count);
 
-/* To an integer type it rounds toward zero. Only for types that can be written. */
+/* Only for types that can be written. To an integer it truncates and saturates; a NaN gives 0. */
 void encode_strided(int64_t type, const float *source, void *target, int64_t stride, int64_t count);
 
 static inline void decode_row(int64_t type, const void *source, float *target, int64_t count) {
@@ -21,6 +23,10 @@ static inline void decode_row(int64_t type, const void *source, float *target, i
 
 static inline void encode_row(int64_t type, const float *source, void *target, int64_t count) {
     encode_strided(type, source, target, FORMATS[type].bytes, count);
+}
+
+static inline bool is_integer(int64_t type) {
+    return type >= GGP_I8 && type <= GGP_I64;
 }
 
 int64_t read_integer(int64_t type, const void *source);

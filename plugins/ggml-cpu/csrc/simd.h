@@ -30,6 +30,21 @@ static inline void vf_store(float *target, vf x) {
     *(unaligned_vf *)target = x;
 }
 
+/* The first `count` lanes, or all if there are fewer. The rest load as zeros. */
+static inline vf vf_load_some(const float *source, int64_t count) {
+    if (count >= LANES) return vf_load(source);
+    vf x = {0};
+    for (int lane = 0; lane < count; lane++) x[lane] = source[lane];
+    return x;
+}
+
+static inline void vf_store_some(float *target, vf x, int64_t count) {
+    if (count >= LANES)
+        vf_store(target, x);
+    else
+        for (int lane = 0; lane < count; lane++) target[lane] = x[lane];
+}
+
 static inline vf vf_all(float value) {
     return value - (vf){0};
 }
@@ -105,6 +120,23 @@ static inline float vf_sum(vf x) {
     for (int lane = 0; lane < LANES; lane += 4)
         sum += (x[lane] + x[lane + 2]) + (x[lane + 1] + x[lane + 3]);
     return sum;
+}
+
+static inline float vf_largest(vf x) {
+    float largest = x[0];
+    for (int lane = 1; lane < LANES; lane++) largest = x[lane] > largest ? x[lane] : largest;
+    return largest;
+}
+
+static inline void vf_store_sums(float target[4], const vf x[4]) {
+#if defined(GGP_AVX2)
+    vf halves = _mm256_hadd_ps(_mm256_hadd_ps(x[0], x[1]), _mm256_hadd_ps(x[2], x[3]));
+    _mm_storeu_ps(target, _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1));
+#elif defined(GGP_NEON)
+    vf_store(target, vpaddq_f32(vpaddq_f32(x[0], x[1]), vpaddq_f32(x[2], x[3])));
+#else
+    for (int i = 0; i < 4; i++) target[i] = vf_sum(x[i]);
+#endif
 }
 
 /* 2 ** x for x below 127.5, within 2e-7 of it. Below -126.5 it is 0. A NaN stays one. */

@@ -6,6 +6,10 @@
 
 #include "ggp_kernel.h"
 
+/* Exports `ggp_<name>`. The other arguments initialize its fields. */
+#define KERNEL(name, ...)                                                                          \
+    GGP_EXPORT const ggp_kernel ggp_##name = {.abi = GGP_KERNEL_ABI, __VA_ARGS__}
+
 static inline int64_t min64(int64_t a, int64_t b) {
     return a < b ? a : b;
 }
@@ -50,9 +54,14 @@ static inline char *nth_row(const ggp_tensor *t, int64_t row) {
     return row_at(t, at.i0, at.i1, at.i2);
 }
 
+static inline int64_t tiled(int64_t index, int64_t length) {
+    return index < length ? index : length == 1 ? 0 : index % length; /* dividing is slow */
+}
+
 /* The row at `at` of `t` repeated along every axis. */
 static inline char *tiled_row(const ggp_tensor *t, row_index at) {
-    return row_at(t, at.i0 % t->shape[0], at.i1 % t->shape[1], at.i2 % t->shape[2]);
+    return row_at(t, tiled(at.i0, t->shape[0]), tiled(at.i1, t->shape[1]),
+                  tiled(at.i2, t->shape[2]));
 }
 
 /* Elements that make a chunk worth handing to another thread: a few microseconds of simple work.
@@ -79,6 +88,15 @@ static inline range chunk_items(int64_t items, int64_t item_elements, int64_t ch
 static inline int64_t one_chunk(const ggp_args *args) {
     (void)args;
     return 1;
+}
+
+/* Chunks of whole rows of the first input. */
+static inline int64_t row_chunks(const ggp_args *args) {
+    return count_chunks(row_count(args->inputs), args->inputs->shape[3]);
+}
+
+static inline range chunk_rows(const ggp_args *args, int64_t chunk) {
+    return chunk_items(row_count(args->inputs), args->inputs->shape[3], chunk);
 }
 
 #endif

@@ -5,12 +5,15 @@ from collections.abc import Callable, Mapping, Sequence
 import ggml_core as gg
 
 from ._kernels import kernel_for
+from ._rope import emit_rope
 from ._run import Call, Run
 
 Rule = Callable[[Run, int], int]
 """Emits calls for ops from the given index on, and returns how many it took: 0 if none."""
 
-RULES: Mapping[str, Sequence[Rule]] = {}
+RULES: Mapping[str, Sequence[Rule]] = {
+    "rope": [emit_rope],
+}
 """By the name of the first op, in the order that they are tried."""
 
 

@@ -4,7 +4,13 @@ from collections.abc import Mapping, Sequence
 
 import ggml_core as gg
 
-BUILT_IN: Mapping[str, Sequence[gg.Kernel]] = {}
+from ._ops import KERNELS
+from ._rope import ROPE
+
+BUILT_IN: Mapping[str, Sequence[gg.Kernel]] = {
+    **KERNELS,
+    "rope": [ROPE],
+}
 """Kernels for plain tensors by op, best first."""
 
 

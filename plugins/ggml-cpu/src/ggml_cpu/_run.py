@@ -30,10 +30,15 @@ class Run:
         self._last_reader = {
             each.slot: index for index, op in enumerate(ops) for each in op.inputs if each
         }
+        self._written_in_place = {op.output.slot for op in ops if op.name == "set_rows"}
 
     def is_private(self, slot: gg.Slot, stop: int) -> bool:
         """Whether only ops before index `stop` read `slot`, so that fusing them can skip it."""
         return slot.temporary and self._last_reader.get(slot, -1) < stop
+
+    def is_written_in_place(self, slot: gg.Slot) -> bool:
+        """Whether `slot` may have another value for later ops than for earlier ones."""
+        return slot in self._written_in_place
 
     def emit(
         self,

@@ -11,7 +11,7 @@ from ._native import isa
 from ._program import CpuProgram, Pool
 from ._threads import allowed_cpus, thread_limit
 
-MAX_THREADS = 4096
+MAX_THREADS = 1024
 
 
 class CpuDevice(gg.Device):

@@ -1,0 +1,85 @@
+/* What both kernels for flash_attn_ext know about the op. */
+#ifndef GGP_ATTENTION_H
+#define GGP_ATTENTION_H
+
+#include "scores.h"
+
+/* A group is one batch's key and value head, with the query heads that share it. Its queries are
+   numbered token by token, so that neighbours have much the same mask. */
+typedef struct {
+    const ggp_tensor *q, *k, *v, *mask, *length, *output;
+    int64_t key_size, value_size;
+    int64_t n_groups, heads_per_group, n_queries;
+    float scale, softcap; /* with a softcap, `scale` is already divided by it */
+    double max_bias;
+} attention;
+
+static inline attention attention_of(const ggp_args *args) {
+    const struct {
+        double scale, max_bias, softcap;
+    } *p = args->params;
+    const ggp_tensor *q = &args->inputs[0], *k = &args->inputs[1], *v = &args->inputs[2];
+    int64_t heads_per_group = q->shape[1] / k->shape[1];
+    return (attention){
+        .q = q,
+        .k = k,
+        .v = v,
+        .mask = &args->inputs[3],
+        .length = &args->inputs[4],
+        .output = args->output,
+        .key_size = k->shape[3],
+        .value_size = v->shape[3],
+        .n_groups = q->shape[0] * k->shape[1],
+        .heads_per_group = heads_per_group,
+        .n_queries = heads_per_group * q->shape[2],
+        .scale = (float)(p->softcap != 0 ? p->scale / p->softcap : p->scale),
+        .softcap = (float)p->softcap,
+        .max_bias = p->max_bias,
+    };
+}
+
+/* Reads tensor data, so it is only for the time of a run. */
+static inline int64_t key_count(const attention *a) {
+    if (!is_given(a->length)) return a->k->shape[2];
+    return min64(max64(read_integer(a->length->type, a->length->data), 0), a->k->shape[2]);
+}
+
+/* The first row of a group's keys or values. */
+static inline const char *group_rows(const attention *a, const ggp_tensor *t, int64_t group) {
+    int64_t batch = group / t->shape[1];
+    return row_at(t, batch / (a->q->shape[0] / t->shape[0]), group % t->shape[1], 0);
+}
+
+typedef struct {
+    const char *row, *mask; /* `mask` is NULL if there is none */
+    float slope;
+    float *result;
+} query;
+
+static inline query query_at(const attention *a, int64_t group, int64_t index) {
+    int64_t batch = group / a->k->shape[1], token = index / a->heads_per_group;
+    int64_t head = group % a->k->shape[1] * a->heads_per_group + index % a->heads_per_group;
+    return (query){
+        .row = row_at(a->q, batch, head, token),
+        .mask = is_given(a->mask) ? tiled_row(a->mask, (row_index){batch, head, token}) : NULL,
+        .slope = mask_slope(a->max_bias, head, a->q->shape[1]),
+        .result = (float *)row_at(a->output, batch, token, head),
+    };
+}
+
+static inline vf capped(const attention *a, vf score) {
+    return a->softcap * (1 - 2 / (1 + vf_exp(2 * score))); /* tanh */
+}
+
+/* Of the given keys, those from the first to the last that a query's mask lets through, and the
+   first run of those to which it adds nothing. Either may understate what the mask rules out. */
+range visible_keys(const attention *a, const char *mask, range keys);
+range unbiased_keys(const attention *a, const char *mask, range visible);
+
+/* The smallest range that holds both. */
+static inline range hull(range a, range b) {
+    if (a.begin >= a.end) return b;
+    return b.begin >= b.end ? a : (range){min64(a.begin, b.begin), max64(a.end, b.end)};
+}
+
+#endif
