@@ -68,7 +68,7 @@ class SentencePieces:
         return self._word.findall((" " * self.adds_space + text).replace(" ", SPACE))
 
     def encode(self, word: str) -> list[int]:
-        ids = []
+        ids: list[int] = []
         for piece in merge([letter.encode() for letter in word], self._rank):
             ids += [self._ids[piece]] if piece in self._ids else map(self._byte, piece)
         return ids

@@ -21,8 +21,11 @@ class Splitter:
     def split(self, text: str) -> list[str]:
         words = [text]
         for pattern in self.patterns:
-            cut = regex.compile(f"({pattern})").split
-            words = [part for word in words for part in cut(word) if part]
+            try:
+                compiled = regex.compile(f"({pattern})")
+            except regex.error as error:
+                raise ModelError(f"the pre-tokenizer {pattern!r} is broken: {error}") from None
+            words = [part for word in words for part in compiled.split(word) if part]
         return words
 
 

@@ -1,0 +1,50 @@
+"""`ggml convert`"""
+
+from pathlib import Path
+
+import click
+
+from ggml_core import ArgumentError, format_bytes
+
+from .._repository import open_repository
+from .._resolve import DEFAULT_TYPE, TYPES
+
+
+@click.command()
+@click.argument("source")
+@click.option(
+    "-o",
+    "--outfile",
+    type=click.Path(path_type=Path),
+    default=".",
+    help="The file to write, or a folder for NAME-DTYPE.gguf.  [default: this folder]",
+)
+@click.option(
+    "--dtype",
+    "--outtype",
+    type=click.Choice(TYPES, case_sensitive=False),
+    default=DEFAULT_TYPE,
+    show_default=True,
+    help="The type of the weight matrices.",
+)
+def command(source: str, outfile: Path, dtype: str) -> None:
+    """Convert safetensors to GGUF.
+
+    SOURCE is a Hugging Face folder or a hub name, of a llama, qwen2 or qwen3 model.
+    """
+    from .._convert import convert
+
+    repository = open_repository(source)
+    if outfile.is_dir():
+        outfile /= f"{repository.title}-{dtype}.gguf"
+    if outfile.exists() and outfile.suffix != ".gguf" and not _holds_a_model_or_nothing(outfile):
+        raise ArgumentError(f"{outfile} exists and is no GGUF file; choose another name with -o")
+    convert(repository, outfile, dtype)
+    click.echo(f"Wrote {outfile} ({format_bytes(outfile.stat().st_size)})", err=True)
+
+
+def _holds_a_model_or_nothing(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(4) in (b"GGUF", b"")

@@ -1,0 +1,118 @@
+"""A model's files by name, whether they lie in a folder or on the Hugging Face hub."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ._errors import ModelError, ModelNotFoundError
+from ._gguf import identify
+
+HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?<!\.gguf)(:(?P<quant>\w[\w.-]*))?", re.ASCII)
+
+
+class Repository:
+    """A folder. `name` is what messages call it."""
+
+    def __init__(self, folder: Path, name: str | None = None, pattern: str = "*") -> None:
+        self.name = name or str(folder)
+        self.title = Path(name or folder.resolve()).name
+        self.files = sorted(
+            each.relative_to(folder).as_posix() for each in folder.glob(pattern) if each.is_file()
+        )
+        self._folder = folder
+
+    def path(self, file: str) -> Path:
+        if file not in self.files:
+            raise ModelNotFoundError(f"{self.name} has no {file}; get the whole model")
+        return self._fetch(file)
+
+    def json(self, file: str, *, optional: bool = False) -> dict[str, Any]:
+        if optional and file not in self.files:
+            return {}
+        data = self.path(file).read_bytes()
+        try:
+            content = json.loads(data)
+        except (ValueError, RecursionError) as error:
+            problem = identify(data) or f"not valid JSON: {error}"
+            raise ModelError(f"{file} of {self.name} is {problem}") from None
+        if not isinstance(content, dict):
+            raise ModelError(f"{file} of {self.name} should hold a JSON object")
+        return content
+
+    def _fetch(self, file: str) -> Path:
+        return self._folder / file
+
+
+class HubRepository(Repository):
+    """Downloads a file when it is first asked for, so a refusal comes before the weights do."""
+
+    def __init__(self, name: str) -> None:
+        from huggingface_hub import HfApi
+
+        self.name = name
+        self.title = Path(name).name
+        self._api = HfApi()
+        with _explained(name):
+            self.files = sorted(self._api.list_repo_files(name))
+
+    def _fetch(self, file: str) -> Path:
+        with _explained(self.name):
+            return Path(self._api.hf_hub_download(self.name, file))
+
+
+def open_repository(source: str | os.PathLike[str]) -> Repository:
+    """A folder, or else a hub name. Without the hub, what its client downloaded earlier serves."""
+    path = Path(source).expanduser()
+    if path.is_dir():
+        return Repository(path)
+    if path.is_file() and path.suffix == ".safetensors":
+        return Repository(path.parent)
+    if path.exists():
+        raise ModelError(f"{path} is a file; give a folder of safetensors, or a hub name")
+    name = HUB_NAME.fullmatch(source) if isinstance(source, str) else None
+    if not name or name["quant"]:
+        raise ModelNotFoundError(f"{path} does not exist, and is no hub name such as owner/repo")
+    try:
+        return HubRepository(name["repo"])
+    except ModelNotFoundError:
+        if snapshot := _downloaded(name["repo"]):
+            return Repository(snapshot, name["repo"], "**/*")
+        raise
+
+
+def _downloaded(name: str) -> Path | None:
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    folder = Path(HF_HUB_CACHE, "models--" + name.replace("/", "--"))
+    main = folder / "refs" / "main"
+    return folder / "snapshots" / main.read_text().strip() if main.exists() else None
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise ModelNotFoundError(
+            f"{name} is gated; accept its terms on the hub, then run `hf auth login`"
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise ModelNotFoundError(
+            f"{name} is neither a path here nor a model on the hub; check the spelling, or run "
+            "`hf auth login` if it is private"
+        ) from error
+    except Exception as error:  # The client lets the errors of its HTTP library through.
+        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
+        reason = " ".join(str(cause or error).split()) or type(error).__name__
+        raise ModelNotFoundError(
+            f"{name} is no path here, and cannot be fetched from the hub ({reason}); "
+            "check the name and the connection"
+        ) from error

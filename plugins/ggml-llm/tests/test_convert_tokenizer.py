@@ -1,0 +1,118 @@
+import random
+
+import pytest
+from support.checkpoints import byte_level_tokenizer, checkpoint, save_json, use_sentencepiece
+from support.tiny import CORPUS
+
+from ggml_llm._convert import convert
+from ggml_llm._convert.tokenizer import _PROBE
+from ggml_llm._errors import ModelError
+from ggml_llm._gguf import GgufFile
+from ggml_llm._repository import Repository
+from ggml_llm._vocabulary import Vocabulary
+from ggml_llm._vocabulary.splitting import SPLITTERS
+
+# As the tokenizer.json files of Llama 3 (digits in threes) and Qwen (one by one) spell it.
+PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return checkpoint(tmp_path / "model")
+
+
+def converted(folder, **files):
+    for name, content in files.items():
+        save_json(folder / f"{name}.json", content)
+    convert(Repository(folder), folder.with_suffix(".gguf"), "f32")
+    return GgufFile(folder.with_suffix(".gguf"))
+
+
+def splitting_at(pattern, whole_words=False):
+    tokenizer = byte_level_tokenizer()
+    tokenizer["model"]["ignore_merges"] = whole_words
+    tokenizer["pre_tokenizer"]["pretokenizers"] = [
+        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False},
+        {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False},
+    ]
+    return tokenizer
+
+
+def assert_encodes_as(file, trained):
+    vocabulary, rng = Vocabulary(file), random.Random(0)
+    for _ in range(50):
+        text = "".join(rng.choices([*CORPUS.split(), *"   \né篇🦙"], k=rng.randrange(30)))
+        assert vocabulary.encode(text) == trained.encode(text, add_bos=True)
+
+
+@pytest.mark.parametrize(
+    ("digits", "whole_words", "name"),
+    [
+        (r"\p{N}{1,3}", True, "llama-bpe"),
+        (r"\p{N}{1,3}", False, "smaug-bpe"),
+        (r"\p{N}", False, "qwen2"),
+    ],
+)
+def test_the_pre_tokenizer_gets_its_name(folder, digits, whole_words, name):
+    tokenizer = splitting_at(PATTERN.replace("DIGITS", digits), whole_words)
+    assert converted(folder, tokenizer=tokenizer).get("tokenizer.ggml.pre", str) == name
+
+
+def test_the_probe_tells_all_splitters_apart():
+    cuts = {each.patterns: tuple(each.split(_PROBE)) for each in SPLITTERS.values()}
+    assert len(set(cuts.values())) == len(cuts)
+
+
+@pytest.mark.parametrize(
+    ("tokenizer", "message"),
+    [
+        (splitting_at(r"\w+"), "is not supported; the known ones"),
+        (splitting_at("("), "is broken"),
+        (byte_level_tokenizer() | {"normalizer": {"type": "Lowercase"}}, "normalizer Lowercase"),
+        ({"model": {"type": "WordPiece"}}, "model WordPiece"),
+    ],
+)
+def test_other_tokenizers_are_refused(folder, tokenizer, message):
+    with pytest.raises(ModelError, match=message):
+        converted(folder, tokenizer=tokenizer)
+
+
+def test_tokenizer_model_encodes_as_sentencepiece_does(folder):
+    trained = use_sentencepiece(folder)
+    added = {"316": {"content": "<|im_end|>", "special": False}, "317": {"content": "<think>"}}
+    file = converted(folder, tokenizer_config={"added_tokens_decoder": added})
+    assert_encodes_as(file, trained)
+    assert list(file.metadata["tokenizer.ggml.token_type"][-4:]) == [3, 4, 5, 5]
+
+
+def test_sentencepiece_from_tokenizer_json_alone(folder):
+    trained = use_sentencepiece(folder)
+    (folder / "tokenizer.model").unlink()
+    pieces = {trained.id_to_piece(n): n for n in range(len(trained))}
+    cuts = [(piece[:at], piece[at:]) for piece in pieces for at in range(1, len(piece))]
+    merges = [pair for pair in cuts if set(pair) <= pieces.keys()]
+    single = [{"SpecialToken": {"id": "<s>"}}, {"Sequence": {"id": "A"}}]
+    tokenizer = {
+        "pre_tokenizer": {"type": "Metaspace", "prepend_scheme": "first"},
+        "post_processor": {"type": "TemplateProcessing", "single": single},
+        "model": {"type": "BPE", "byte_fallback": True, "vocab": pieces, "merges": merges},
+    }
+    assert_encodes_as(converted(folder, tokenizer=tokenizer), trained)
+
+
+def test_every_end_token_of_the_generation_config_ends_generation(folder):
+    file = converted(folder, generation_config={"eos_token_id": [300, 2, 301]})
+    assert Vocabulary(file).ends == {0, 2, 300, 301}
+    assert Vocabulary(file).eos == 2
+
+
+def test_the_template_is_found_wherever_transformers_saves_it(folder):
+    named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "plain"}]
+    key = "tokenizer.chat_template"
+    assert key not in converted(folder, tokenizer_config={}).metadata
+    assert converted(folder, tokenizer_config={"chat_template": named}).get(key, str) == "plain"
+    (folder / "chat_template.jinja").write_text("é\n", "utf-8-sig", newline="\r\n")
+    assert converted(folder).get(key, str) == "é\n"

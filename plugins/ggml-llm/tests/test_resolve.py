@@ -1,0 +1,171 @@
+import hashlib
+import json
+import shutil
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from huggingface_hub import HfApi, constants
+from support.checkpoints import checkpoint
+from support.models import tiny
+
+from ggml_llm._errors import ModelError, ModelNotFoundError
+from ggml_llm._gguf import GgufFile
+from ggml_llm._resolve import resolve
+
+
+class Hub(BaseHTTPRequestHandler):
+    """The two routes of the hub that we use, serving owner/repo folders to the real client."""
+
+    def do_HEAD(self):
+        self.server.requests.append(self.path)
+        listing = self.path.startswith("/api/")
+        owner, repo, _, _, *file = self.path.removeprefix("/api/models").strip("/").split("/")
+        folder = self.server.folder / owner / repo
+        if not folder.exists():
+            status, code = (403, "GatedRepo") if repo == "gated" else (404, "RepoNotFound")
+            return self.reply(status, b"", {"X-Error-Code": code})
+        if listing:
+            names = [str(each.relative_to(folder)) for each in folder.rglob("*.*")]
+            body = json.dumps([{"type": "file", "path": n, "size": 1, "oid": n} for n in names])
+            return self.reply(200, body.encode(), {})
+        body = folder.joinpath(*file).read_bytes()
+        headers = {"X-Repo-Commit": "a" * 40, "ETag": hashlib.sha1(body).hexdigest()}
+        return self.reply(200, body, headers)
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def reply(self, status, body, headers):
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        return body
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(autouse=True)
+def hub(tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.folder, server.requests = tmp_path / "hub", []
+        endpoint, look_up = f"http://127.0.0.1:{server.server_port}", socket.getaddrinfo
+
+        def only_this_server(host, port, *arguments):
+            assert (host, port) == server.server_address, "the client tried another host"
+            return look_up(host, port, *arguments)
+
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+        monkeypatch.setattr(socket, "getaddrinfo", only_this_server)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "downloads"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setenv("GGML_CACHE", str(tmp_path / "cache"))
+        monkeypatch.chdir(tmp_path)
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def quants(hub):
+    folder = hub.folder / "owner" / "quants"
+    (folder / "Q8_0").mkdir(parents=True)
+    for name in ("m-Q4_0", "m-Q4_0_4_4", "m-Q4_K_M", "m-bf16", "m.f16", "mmproj-f16"):
+        tiny(folder / f"{name}.gguf", layers=1)
+    tiny(folder / "Q8_0" / "m-Q8_0.gguf", layers=1, shards=2)
+    return "owner/quants"
+
+
+def weight_type(path):
+    return GgufFile(path).tensors["blk.0.attn_q.weight"].dtype
+
+
+def test_a_file_is_itself_and_so_is_a_folders_only_model(tmp_path):
+    first = tiny(tmp_path / "model.gguf", shards=2)
+    assert resolve(first) == resolve(str(first)) == resolve(tmp_path) == first
+
+
+def test_a_folder_is_converted_once_and_again_when_it_changes(tmp_path, capsys):
+    folder = checkpoint(tmp_path / "owner" / "model")
+    first = resolve("owner/model")
+    assert weight_type(first) == "q8_0"
+    assert "Converting" in capsys.readouterr().err
+    assert resolve(folder) == resolve(folder / "model.safetensors") == first
+    assert capsys.readouterr() == ("", "")
+    checkpoint(folder, config={"rope_theta": 123})
+    assert GgufFile(resolve(folder)).get("llama.rope.freq_base", float) == 123
+    assert not first.exists()
+
+
+@pytest.mark.parametrize(("suffix", "dtype"), [("", "q8_0"), (":Q4_0", "q4_0")])
+def test_a_hub_name_is_converted_once_and_then_needs_no_hub(hub, suffix, dtype):
+    checkpoint(hub.folder / "owner" / "model", shards=2)
+    path = resolve(f"owner/model{suffix}")
+    hub.requests.clear()
+    assert resolve(f"owner/model{suffix}") == path
+    assert (weight_type(path), hub.requests) == (dtype, [])
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub):
+    checkpoint(hub.folder / "owner" / "model", config={"model_type": "gpt2"})
+    with pytest.raises(ModelError, match="'gpt2' is not supported"):
+        resolve("owner/model")
+    assert not [path for path in hub.requests if "safetensors" in path]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "name"),
+    [
+        ("", "m-Q4_K_M.gguf"),
+        (":q4_0", "m-Q4_0.gguf"),
+        (":F16", "m.f16.gguf"),
+        (":m-bf16.gguf", "m-bf16.gguf"),
+        (":Q8_0", "m-Q8_0-00001-of-00002.gguf"),
+    ],
+)
+def test_the_quant_picks_a_file_and_fetches_all_its_shards(hub, quants, suffix, name):
+    path = resolve(quants + suffix)
+    assert (path.name, len(GgufFile(path).tensors)) == (name, 12)
+    hub.requests.clear()
+    assert (resolve(quants + suffix), hub.requests) == (path, [])
+
+
+def test_files_that_were_deleted_are_fetched_again(tmp_path, quants):
+    resolve(f"{quants}:Q8_0")
+    shutil.rmtree(tmp_path / "downloads")
+    assert len(GgufFile(resolve(f"{quants}:Q8_0")).paths) == 2
+
+
+def test_offline_the_hub_clients_earlier_downloads_serve(hub, monkeypatch):
+    for file in checkpoint(hub.folder / "owner" / "model").iterdir():
+        HfApi().hf_hub_download("owner/model", file.name)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert weight_type(resolve("owner/model")) == "q8_0"
+    with pytest.raises(ModelNotFoundError, match=r"cannot be fetched.*offline"):
+        resolve("owner/other")
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("model.gguf", "does not exist"),
+        ("models/model.gguf", "does not exist"),
+        ("./models/model", "does not exist"),
+        ("", "is empty"),
+        (".", "neither GGUF nor safetensors"),
+        ("owner/absent", "neither a path here nor a model on the hub"),
+        ("owner/gated", "is gated"),
+        ("owner/quants:Q5_K_M", "no Q5_K_M file; it has .*m-Q4_0.gguf"),
+        ("owner/quants:m", "more than one"),
+    ],
+)
+def test_what_cannot_be_found_says_why(quants, name, message):
+    with pytest.raises(ModelNotFoundError, match=message):
+        resolve(name)
