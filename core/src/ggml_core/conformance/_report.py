@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from .._errors import BackendError
 
 _SHOWN_PER_ROW = 3
@@ -61,7 +63,8 @@ class Report:
         result = Result(name, subject=subject, replay=f"{self.command} --only {name}")
         self.results.append(result)
         try:
-            yield result
+            with np.errstate(all="ignore"):  # cases divide by 0 and overflow on purpose
+                yield result
         except Exception as error:
             kind = "" if isinstance(error, ConformanceError) else f"{type(error).__name__}: "
             result.status, result.reason = "failed", f"{kind}{error}"

@@ -111,9 +111,10 @@ def foreign_event(streams: Streams) -> None:
 def leaks(streams: Streams) -> None:
     memory = streams.replay.memory
     *_, lost, again = losses(memory, lambda: streams.replay.run(streams.open()))
-    # Others change the host's free bytes all the time; only a steady loss is the backend's.
-    steady = lost == again > 0 and not memory.is_host
+    steady = lost == again > 0
     require(not steady, f"each backend and program loses {lost} bytes of {memory}")
 
 
-STREAM_CHECKS = (transfers, order, event_on_host, event_between_streams, foreign_event, leaks)
+STREAM_CHECKS = (transfers, order, event_on_host, event_between_streams, foreign_event)
+# The host's free bytes change too much to show a small leak.
+CARD_STREAM_CHECKS = (*STREAM_CHECKS, leaks)

@@ -13,7 +13,7 @@ from ._cases import CASES
 from ._draw import Draw, generator
 from ._replay import Replay
 from ._report import Report
-from ._streams import STREAM_CHECKS, Streams
+from ._streams import CARD_STREAM_CHECKS, STREAM_CHECKS, Streams
 from ._target import Target
 from ._trial import Interceptor, Trial
 
@@ -61,7 +61,7 @@ class _Suite:
             for case in CASES:
                 name = f"{case}.{layout}" if layout else case
                 if self.wants(name):
-                    trial = _trial(case, self.seed)
+                    trial = recorded_trial(case, self.seed)
                     with self.report.checking(name, str(trial)) as result:
                         replay = Replay(trial, target.memory, layout)
                         if layout is None or replay.is_packed:
@@ -82,7 +82,7 @@ class _Suite:
                         test(Storage(home, layout, peers, generator(self.seed, name)))
 
     def check_streams(self) -> None:
-        for test in STREAM_CHECKS:
+        for test in STREAM_CHECKS if self.target.memory.is_host else CARD_STREAM_CHECKS:
             if self.wants(name := f"streams.{test.__name__}"):
                 with self.report.checking(name) as result:
                     if self.sample is None:
@@ -98,7 +98,7 @@ class _Suite:
         """A case that the device gets right, so that only the order of work is left in doubt."""
         device = self.target.device
         for case in sorted(CASES, key=lambda case: CASES[case].variant.size != "even"):
-            replay = Replay(_trial(case, self.seed), self.target.memory)
+            replay = Replay(recorded_trial(case, self.seed), self.target.memory)
             with Report("").checking(case):
                 if replay.trial.inputs and not replay.trial.error and replay.support(device):
                     replay.run(device.open_backend(BackendOptions()))
@@ -107,7 +107,8 @@ class _Suite:
 
 
 @functools.lru_cache(maxsize=len(CASES))
-def _trial(case: str, seed: int) -> Trial:
+def recorded_trial(case: str, seed: int) -> Trial:
+    """The reference's side of a case. It is kept, since a test run checks many devices."""
     graph, variant = CASES[case]
     trials: list[Trial] = []
     recorder = Interceptor(lambda ops: trials.append(Trial.record(ops)))

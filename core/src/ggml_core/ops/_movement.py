@@ -122,8 +122,8 @@ def get_rows(table: TensorLike, indices: TensorLike) -> Tensor:
 def set_rows(table: TensorLike, rows: TensorLike, indices: TensorLike) -> Tensor:
     """Write `rows (..., N, C)` into `table (..., R, C)` at `indices (..., N)`, in place.
 
-    Returns `table`. The indices are tiled over the leading axes, and of rows with one index the
-    last wins. An index outside the table raises `IndexRangeError`.
+    Returns `table`. The indices are tiled over the leading axes. Of rows with one index, one wins:
+    on `cpu` and `reference`, the last. An index outside the table raises `IndexRangeError`.
     """
     check = Check("set_rows")
     table = check.tensor("table", table, FLOATS + ENCODABLE)

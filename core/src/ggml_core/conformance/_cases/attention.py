@@ -26,8 +26,13 @@ def masked_soft_max(d: Draw) -> Tensor:
     return ops.soft_max(d.tensor((2, 6, rows, columns)), hidden, 0.7, d.by_size(0, 0, 8, 4))
 
 
-def all_masked(d: Draw) -> Tensor:
-    return ops.soft_max(d.tensor((2, 9)), d.of(np.repeat([[0], [-np.inf]], 9, axis=1)))
+def one_row_hidden(d: Draw) -> Tensor:
+    return d.of(np.repeat([[0], [-np.inf]], 16, axis=1), "f16")
+
+
+def all_masked_attention(d: Draw) -> Tensor:
+    k, v = (d.tensor((1, 2, 16, 64), "f16") for _ in range(2))
+    return ops.flash_attn_ext(d.tensor((1, 2, 2, 64), None, -1, 1), k, v, one_row_hidden(d))
 
 
 def attention(d: Draw, masked: bool = True, limited: bool = False, biased: bool = False) -> Tensor:
@@ -50,9 +55,10 @@ GRAPHS: Graphs = {
     "soft_max": (FLOAT, lambda d: ops.soft_max(d.tensor(d.shape()), None, d.number(0.2, 0.8))),
     "soft_max.huge": (ONCE, lambda d: ops.soft_max(d.tensor(d.shape(), None, 200, 210))),
     "soft_max.masked": (F32, masked_soft_max),
-    "soft_max.all-masked": (ONCE, all_masked),
+    "soft_max.all-masked": (ONCE, lambda d: ops.soft_max(d.tensor((2, 16)), one_row_hidden(d))),
     "flash_attn_ext": (_CACHES, attention),
     "flash_attn_ext.length": (_CACHES, partial(attention, limited=True)),
+    "flash_attn_ext.all-masked": (ONCE, all_masked_attention),
     "flash_attn_ext.biased": (_FEW_CACHES, partial(attention, biased=True)),
     "flash_attn_ext.no-mask": (_FEW_CACHES, partial(attention, masked=False)),
     "flash_attn_ext.length-alone": (_FEW_CACHES, partial(attention, masked=False, limited=True)),
