@@ -13,3 +13,7 @@ class ModelNotFoundError(GgmlError, FileNotFoundError):
 
 class TemplateError(ModelError):
     """A chat template is missing or broken, or it refuses the conversation."""
+
+
+class ContextError(GgmlError, ValueError):
+    """A text has more tokens than the model's context holds."""

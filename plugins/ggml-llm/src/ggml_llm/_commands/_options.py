@@ -1,0 +1,57 @@
+"""Arguments and options that the model commands share."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+import ggml_core as gg
+
+from .._settings import Settings
+
+text_file = click.Path(exists=True, dir_okay=False, path_type=Path)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+context_option = click.option(
+    "-c",
+    "--ctx-size",
+    "context",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help="Tokens of context.  [default: the file's, at most 4096]",
+)
+
+
+def model_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Give `command` the arguments `model` and `settings`."""
+
+    @click.argument("model")
+    @click.option(
+        "-t",
+        "--threads",
+        type=click.IntRange(min=1),
+        metavar="N",
+        help="CPU threads.  [default: the usable cores]",
+    )
+    @click.option("-dev", "--device", metavar="NAME", help="A comma list splits the layers.")
+    @click.option("--buffer-type", metavar="NAME", help="A memory, a layout or LAYOUT@MEMORY.")
+    @click.option("--strict", is_flag=True, help="Make any fallback an error.")
+    @functools.wraps(command)
+    def with_settings(
+        threads: int | None, device: str | None, buffer_type: str | None, strict: bool, **rest: Any
+    ) -> None:
+        settings = Settings(threads=threads, device=device, buffer_type=buffer_type, strict=strict)
+        command(settings=settings, **rest)
+
+    return with_settings
+
+
+def read_text(path: Path) -> str:
+    """A file's text without its last line break, as llama.cpp reads it."""
+    try:
+        return path.read_text(encoding="utf-8-sig").removesuffix("\n")
+    except UnicodeDecodeError as error:
+        raise gg.ArgumentError(
+            f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8"
+        ) from None

@@ -1,0 +1,121 @@
+"""`ggml bench`."""
+
+import itertools
+import json
+import random
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import click
+
+import ggml_core as gg
+
+from .._cache import Cache
+from .._progress import progress
+from .._runtime import Runtime
+from .._settings import Settings
+from ._options import json_option, model_options
+
+
+def _counts(context: click.Context, option: click.Parameter, value: str) -> list[int]:
+    counts = [each.strip() for each in value.split(",")]
+    if not all(map(str.isdecimal, counts)):
+        raise click.BadParameter(f"{value!r} is not a count, or a comma list of counts")
+    return list(map(int, counts))
+
+
+@click.command("bench", context_settings={"show_default": True})
+@model_options
+@click.option("-p", "--n-prompt", default="512", callback=_counts, help="Prompt tokens; 0: none.")
+@click.option("-n", "--n-gen", default="128", callback=_counts, help="Tokens to decode; 0: none.")
+@click.option("-d", "--n-depth", default="0", callback=_counts, help="Tokens already in the cache.")
+@click.option("-r", "--repetitions", default=5, type=click.IntRange(min=1), help="Timed runs.")
+@click.option("--profile", is_flag=True, help="Also give the time of each op and kernel.")
+@json_option
+def command(
+    model: str,
+    settings: Settings,
+    n_prompt: list[int],
+    n_gen: list[int],
+    n_depth: list[int],
+    repetitions: int,
+    profile: bool,
+    as_json: bool,
+) -> None:
+    """Measure prompt and decoding speed, as llama-bench does.
+
+    -p, -n and -d take comma lists. Warm-up and filling the cache are not timed.
+    """
+    tests = [(count, 0) for count in n_prompt if count] + [(0, count) for count in n_gen if count]
+    context = max(n_depth) + max(1, *n_prompt, *n_gen)
+    with Runtime(model, replace(settings, context=context, profile=profile)) as runtime:
+        cache = runtime.load()
+        common = {
+            "model_filename": str(runtime.file.path),
+            "devices": ",".join(dict.fromkeys(str(each.device) for each in runtime.plan)),
+            "n_threads": settings.threads,
+        }
+        rows = [
+            common | _measure(cache, *test, depth, repetitions, profile)
+            for depth, test in itertools.product(n_depth, tests)
+        ]
+    click.echo(json.dumps(rows, indent=2) if as_json else "\n".join(map(_describe, rows)))
+
+
+def _measure(
+    cache: Cache, n_prompt: int, n_gen: int, depth: int, repetitions: int, profile: bool
+) -> dict[str, Any]:
+    row: dict[str, Any] = {"n_prompt": n_prompt, "n_gen": n_gen, "n_depth": depth}
+    tokens = random.Random(0).choices(range(cache.decoder.vocabulary), k=depth + n_prompt + n_gen)
+    calls = [tokens[depth:]] if n_prompt else [[token] for token in tokens[depth:]]
+    seconds = []
+    with progress(repetitions, _name(row), "run") as bar, cache.text() as text:
+        cache.extend(text, tokens[:depth])
+        cache.extend(text, calls[0])
+        cache.decoder.step.timings()  # drops those of the warm-up
+        for _ in range(repetitions):
+            text.rewind(depth)
+            started = time.perf_counter()
+            for call in calls:
+                cache.extend(text, call)
+            seconds.append(time.perf_counter() - started)
+            bar.update()
+    speeds = [(n_prompt + n_gen) / each for each in seconds]
+    row |= {
+        "avg_ts": statistics.fmean(speeds),
+        "stddev_ts": statistics.stdev(speeds) if repetitions > 1 else 0.0,
+        "samples_ts": speeds,
+    }
+    if profile:
+        row["profile"] = _profile(cache.decoder.step.timings(), sum(seconds), repetitions)
+    return row
+
+
+def _profile(timings: Iterable[gg.Timing], total: float, repetitions: int) -> list[dict[str, Any]]:
+    """Seconds per run and share of the whole, for each op and kernel and for the rest."""
+    spent: defaultdict[tuple[str, str], float] = defaultdict(float)
+    for timing in timings:
+        spent[timing.op, timing.kernel] += timing.seconds
+    spent["(outside kernels)", ""] = max(total - sum(spent.values()), 0.0)
+    return [
+        {"op": op, "kernel": kernel, "seconds": seconds / repetitions, "share": seconds / total}
+        for (op, kernel), seconds in sorted(spent.items(), key=lambda item: -item[1])
+    ]
+
+
+def _name(row: dict[str, Any]) -> str:
+    name = f"pp{row['n_prompt']}" if row["n_prompt"] else f"tg{row['n_gen']}"
+    return f"{name} @ d{row['n_depth']}" if row["n_depth"] else name
+
+
+def _describe(row: dict[str, Any]) -> str:
+    speed = f"{row['avg_ts']:9.2f} +/- {row['stddev_ts']:.2f} tokens/s"
+    lines = [f"{_name(row):<16}{speed} on {row['devices']}"]
+    for part in row.get("profile", ()):
+        time_taken = f"{part['share']:7.1%} {part['seconds'] * 1000:9.2f} ms"
+        lines.append(f"{time_taken}  {part['op']}  {part['kernel']}".rstrip())
+    return "\n".join(lines)

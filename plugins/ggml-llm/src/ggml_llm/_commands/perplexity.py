@@ -1,0 +1,82 @@
+"""`ggml perplexity`."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import click
+import numpy as np
+from numpy.typing import NDArray
+
+import ggml_core as gg
+
+from .._cache import Cache
+from .._errors import ModelError
+from .._progress import progress
+from .._runtime import Runtime
+from .._settings import Settings
+from .._vocabulary import Vocabulary
+from ._options import json_option, model_options, read_text, text_file
+
+
+@click.command("perplexity", context_settings={"show_default": True})
+@model_options
+@click.option("-f", "--file", type=text_file, required=True, help="UTF-8 text.")
+@click.option(
+    "-c", "--ctx-size", "context", type=click.IntRange(min=4), default=512, help="Tokens per chunk."
+)
+@click.option("--chunks", type=click.IntRange(min=-1), default=-1, help="Most chunks; -1: all.")
+@json_option
+def command(
+    model: str, settings: Settings, file: Path, context: int, chunks: int, as_json: bool
+) -> None:
+    """Measure perplexity on a text, as llama-perplexity does.
+
+    The text is cut into chunks, and the second half of each is scored.
+    """
+    text = read_text(file)
+    with Runtime(model, replace(settings, context=context)) as runtime:
+        vocabulary = Vocabulary(runtime.file)
+        tokens = vocabulary.encode(text)
+        if len(tokens) < context:
+            raise gg.ArgumentError(
+                f"{file} has {len(tokens)} tokens, but one chunk needs {context}; "
+                "use a longer text or a smaller -c"
+            )
+        starts = range(0, len(tokens) - context + 1, context)[: chunks if chunks > 0 else None]
+        cache, parts = runtime.load(), []
+        with progress(len(starts), "perplexity", "chunk") as bar:
+            for start in starts:
+                chunk = tokens[start : start + context]
+                if vocabulary.adds_bos:
+                    chunk[0] = tokens[0]
+                parts.append(_surprisals(cache, chunk))
+                bar.update()
+
+    surprisals = np.concatenate(parts)
+    perplexity = float(np.exp(surprisals.mean()))
+    if not np.isfinite(perplexity):
+        raise ModelError(f"{model} gave a perplexity of {perplexity}; its weights may be damaged")
+    error = perplexity * float(surprisals.std()) / max(surprisals.size - 1, 1) ** 0.5
+    if as_json:
+        counts = {"n_ctx": context, "n_chunks": len(starts), "n_scored": surprisals.size}
+        click.echo(json.dumps({"perplexity": perplexity, "error": error} | counts, indent=2))
+    else:
+        click.echo(
+            f"perplexity {perplexity:.4f} +/- {error:.4f} ({len(starts)} x {context} tokens)"
+        )
+
+
+def _surprisals(cache: Cache, chunk: Sequence[int]) -> NDArray[np.float64]:
+    """-log p of each token that follows one of the chunk's second half."""
+    half, parts = len(chunk) // 2, []
+    with cache.text() as text:
+        cache.extend(text, chunk[:half])
+        for logits in cache.score(text, chunk[half:-1]):
+            end = len(text.tokens) + 1
+            logits -= logits.max(axis=1, keepdims=True)
+            of_actual = logits[np.arange(len(logits)), chunk[end - len(logits) : end]]
+            total = np.exp(logits, out=logits).sum(axis=1)
+            parts.append(np.log(total, dtype=np.float64) - of_actual)
+    return np.concatenate(parts)

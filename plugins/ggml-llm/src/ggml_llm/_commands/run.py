@@ -1,0 +1,145 @@
+"""`ggml run`."""
+
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+
+from .._errors import ContextError
+from .._generation import Generation
+from .._model import Model
+from .._runtime import Runtime
+from .._sampling import Sampler
+from .._settings import Settings
+from ._options import context_option, model_options, read_text, text_file
+
+Messages = list[dict[str, str]]
+
+
+@click.command("run", context_settings={"show_default": True})
+@model_options
+@click.argument("prompt", required=False)
+@click.option("-p", "--prompt", "named_prompt", help="The prompt, as an option.")
+@click.option("-f", "--file", type=text_file, help="Read the prompt from a file.")
+@click.option("-sys", "--system-prompt", help="A system message to open the chat.")
+@click.option("--raw", is_flag=True, help="Continue the text, without the chat template.")
+@click.option(
+    "-n",
+    "--predict",
+    "--n-predict",
+    type=click.IntRange(min=-1),
+    default=-1,
+    metavar="N",
+    help="Most tokens to generate; -1 is no limit.",
+)
+@context_option
+@click.option("--temp", "temperature", default=Sampler.temperature, help="0 is greedy.")
+@click.option("--top-k", default=Sampler.top_k, help="0 keeps all tokens.")
+@click.option("--top-p", default=Sampler.top_p, help="1 keeps all tokens.")
+@click.option("--min-p", default=Sampler.min_p, help="0 keeps all tokens.")
+@click.option("-s", "--seed", default=-1, help="-1 picks one at random.")
+@click.option("-r", "--reverse-prompt", "--stop", "stop", multiple=True, help="A stop string.")
+def command(
+    model: str,
+    settings: Settings,
+    prompt: str | None,
+    named_prompt: str | None,
+    file: Path | None,
+    system_prompt: str | None,
+    raw: bool,
+    predict: int,
+    context: int | None,
+    seed: int,
+    **options: Any,
+) -> None:
+    """Chat with a model, or continue a text.
+
+    MODEL is a GGUF file, a Hugging Face folder, a hub name or owner/repo:QUANT. Without a prompt,
+    each line of input is a turn. Only the generated text goes to stdout.
+    """
+    prompts = prompt, named_prompt, read_text(file) if file else None
+    given = [text for text in prompts if text is not None]
+    if len(given) > 1:
+        raise click.UsageError("give the prompt once: as an argument, with -p or with -f")
+    if raw and system_prompt is not None:
+        raise click.UsageError("a system prompt needs the chat template; leave out --raw")
+    options |= {"max_tokens": None if predict < 0 else predict, "seed": None if seed < 0 else seed}
+    history = [] if system_prompt is None else [{"role": "system", "content": system_prompt}]
+
+    runtime = Runtime(model, replace(settings, context=context or None))
+    with Model(runtime) as loaded:
+        chat = partial(_reply, partial(loaded.chat, **options), history)
+        start = partial(loaded.generate, **options) if raw else chat
+        for text in given or _lines():
+            try:
+                generation = start(text)
+            except ContextError as error:
+                if given:
+                    raise
+                click.echo(error, err=True)
+                continue
+            reply = _print(generation, interruptible=not given)
+            history += [{"role": "user", "content": text}, {"role": "assistant", "content": reply}]
+            click.echo(_status(runtime, generation), err=True)
+
+
+def _lines() -> Iterator[str]:
+    while True:
+        if sys.stdin.isatty():
+            click.echo("> ", nl=False, err=True)
+        if not (line := sys.stdin.readline()):
+            return
+        if line.strip():
+            yield line.rstrip("\r\n")
+
+
+def _reply(chat: Callable[[Messages], Generation], history: Messages, text: str) -> Generation:
+    """Answer `text`, forgetting as many of the oldest turns as the context demands."""
+    system = [message for message in history if message["role"] == "system"]
+    turns = history[len(system) :]
+    while True:
+        try:
+            generation = chat([*system, *turns, {"role": "user", "content": text}])
+            break
+        except ContextError:
+            if not turns:
+                raise
+            del turns[:2]
+    if forgotten := len(history) - len(system) - len(turns):
+        click.echo(f"context full: forgot the oldest {forgotten} messages", err=True)
+        history[:] = system + turns
+    return generation
+
+
+def _print(generation: Generation, interruptible: bool) -> str:
+    pieces = []
+    try:
+        for piece in generation:
+            sys.stdout.write(piece)
+            sys.stdout.flush()
+            pieces.append(piece)
+    except KeyboardInterrupt:
+        if not interruptible:
+            raise
+        generation.close()
+    print(flush=True)
+    return "".join(pieces)
+
+
+def _status(runtime: Runtime, generation: Generation) -> str:
+    steps = runtime.explain(1)
+    parts = []
+    for device in dict.fromkeys(step.device for step in steps):
+        kernels = {step.kernel for step in steps if step.device == device and step.op == "mul_mat"}
+        parts.append(f"{device} ({', '.join(sorted(kernels))})" if any(kernels) else device)
+    usage = generation.usage
+    if usage.prompt_seconds:
+        fresh = usage.prompt_tokens - usage.cached_tokens
+        parts.append(f"prompt {fresh} tokens at {fresh / usage.prompt_seconds:.1f} tokens/s")
+    speed = usage.decoding_steps and usage.decoding_steps / usage.decoding_seconds
+    parts.append(f"output {len(generation.tokens)} tokens at {speed:.1f} tokens/s")
+    return " | ".join([*parts, generation.finish_reason or "interrupted"])

@@ -1,0 +1,90 @@
+"""The compiled graph, run on one batch of tokens at a time."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+import ggml_core as gg
+
+from ._architecture import Architecture
+from ._graph import Graph
+from ._settings import Settings
+
+Logits: TypeAlias = NDArray[np.float32]
+
+# Each size is traced once, on first use. The largest bounds the memory that a prompt needs.
+BATCH_SIZES = (1, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
+# With logits for every token, they are most of a batch's memory.
+SCORED_BATCH = 64
+
+
+def working_bytes(architecture: Architecture, context: int) -> int:
+    """An upper estimate of the memory that a batch needs besides weights and cache."""
+    batch = min(BATCH_SIZES[-1], context)
+    activations = batch * (3 * architecture.hidden + 4 * architecture.width)
+    logits = min(SCORED_BATCH, context) * architecture.vocabulary
+    return 4 * (activations + logits) + 2 * batch * context
+
+
+class Decoder:
+    """Runs tokens at given positions. It does not know what the KV cache holds, and has no lock."""
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        tensors: Mapping[str, gg.Tensor],
+        context: int,
+        settings: Settings,
+    ) -> None:
+        self.vocabulary = architecture.vocabulary
+        self.context = context
+        self.step = gg.compile(
+            Graph(architecture, tensors).forward,
+            strict=settings.strict,
+            devices=settings.devices,
+            threads=settings.threads,
+            profile=settings.profile,
+        )
+        self._tokens = np.zeros(BATCH_SIZES[-1], np.int32)
+        self._counts = np.arange(context + 1, dtype=np.int32)
+        # Row p of the causal mask is p + 1 zeros and then -inf: each a window on one such run.
+        ramp = np.repeat(np.array([0, -np.inf], np.float16), [context, context - 1])
+        self._masks = sliding_window_view(ramp, context)[::-1]
+
+    def split(self, tokens: Sequence[int], past: int, limit: int) -> Iterator[Sequence[int]]:
+        """Cut `tokens` into batches of at most `limit` that, with padding, fit the context."""
+        done = 0
+        while done < len(tokens):
+            room = min(limit, self.context - past - done)
+            size = max(size for size in BATCH_SIZES if size <= room)
+            yield tokens[done : done + size]
+            done += size
+
+    def run(self, tokens: Sequence[int], past: int, out: Logits | None = None) -> Logits:
+        """Run one batch after `past` tokens, and return each token's logits.
+
+        Given `out`, of shape (1, vocabulary), only the last token's are computed, into it.
+        """
+        size = next(size for size in BATCH_SIZES if size >= len(tokens))
+        # Padding is run as tokens. No real one sees it, and later ones overwrite its cache rows.
+        self._tokens[:size] = 0
+        self._tokens[: len(tokens)] = tokens
+        last = None if out is None else len(tokens) - 1
+        if out is None:
+            out = np.empty((size, self.vocabulary), np.float32)
+        self.step(*self._inputs(size, past, last), out=out)
+        return out[: len(tokens)]
+
+    def explain(self, size: int) -> gg.Report:
+        """How a batch of `size` tokens would run."""
+        return self.step.explain(*self._inputs(size, 0, size - 1))
+
+    def _inputs(self, size: int, past: int, last: int | None) -> tuple[Any, ...]:
+        """The arguments of `Graph.forward`, all views, so that a step allocates nothing."""
+        counts, end = self._counts, past + size
+        wanted = None if last is None or size == 1 else counts[last : last + 1]
+        length = counts[end : end + 1]
+        return self._tokens[:size], counts[past:end], self._masks[past:end], length, wanted

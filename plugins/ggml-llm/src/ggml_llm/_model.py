@@ -1,0 +1,185 @@
+"""A loaded language model."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
+
+import numpy as np
+
+import ggml_core as gg
+
+from ._decoder import Logits
+from ._errors import ContextError
+from ._generation import Generation, Request, generate
+from ._runtime import Runtime
+from ._sampling import Sampler
+from ._settings import Devices, Settings, check_count
+from ._stops import StopFilter
+
+if TYPE_CHECKING:  # slow to import, and not every use of a model needs them
+    from ._template import ChatTemplate
+    from ._vocabulary import Vocabulary
+
+
+class Sampling(TypedDict, total=False):
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    seed: int | None
+
+
+class Model:
+    """What `load` returns. Any number of threads may use it at once."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._cache = runtime.load()
+
+    @property
+    def context(self) -> int:
+        """The most tokens that a prompt and its continuation can have together."""
+        return self._runtime.context
+
+    @property
+    def vocabulary_size(self) -> int:
+        return self._runtime.architecture.vocabulary
+
+    def tokenize(self, text: str, *, special: bool = True) -> list[int]:
+        """Token ids, with BOS if the file says so. `special=False` reads markers as plain text."""
+        return self._vocabulary.encode(text, special=special)
+
+    def detokenize(self, ids: Iterable[int], *, special: bool = False) -> str:
+        """The text of token ids. `special=True` spells out control tokens such as BOS."""
+        return self._vocabulary.decode(self._checked_ids(ids), special=special)
+
+    def logits(self, ids: Iterable[int]) -> Logits:
+        """The logits after each token, of shape (len(ids), vocabulary), from an empty context."""
+        tokens = self._fitting(self._checked_ids(ids))
+        logits = np.empty((len(tokens), self.vocabulary_size), np.float32)
+        with self._cache.text() as text:
+            for batch in self._cache.score(text, tokens):
+                logits[len(text.tokens) - len(batch) : len(text.tokens)] = batch
+        return logits
+
+    def generate(
+        self,
+        prompt: str | Iterable[int],
+        *,
+        max_tokens: int | None = None,
+        stop: str | Iterable[str] = (),
+        **sampling: Unpack[Sampling],
+    ) -> Generation:
+        """Continue a text or token ids, up to the end of the turn, a `stop` string or a limit.
+
+        `sampling` takes `temperature` (0 is greedy), `top_k`, `top_p`, `min_p` and `seed`.
+        """
+        ids = self.tokenize(prompt) if isinstance(prompt, str) else prompt
+        return self._start(ids, max_tokens, stop, sampling, starts_text=False)
+
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        max_tokens: int | None = None,
+        stop: str | Iterable[str] = (),
+        **sampling: Unpack[Sampling],
+    ) -> Generation:
+        """The assistant's next reply. Turns that are still in the KV cache are not run again."""
+        ids = self._template.encode(messages)
+        return self._start(ids, max_tokens, stop, sampling, starts_text=True)
+
+    def close(self) -> None:
+        """Free the model's memory. A second call is harmless."""
+        self._runtime.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        runtime = self._runtime
+        return (
+            f"<Model {runtime.file.path.name}: {runtime.architecture.name}, context {self.context}>"
+        )
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        from ._vocabulary import Vocabulary
+
+        return Vocabulary(self._runtime.file)
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        from ._template import ChatTemplate
+
+        return ChatTemplate(self._runtime.file, self._vocabulary)
+
+    def _start(
+        self,
+        ids: Iterable[int],
+        max_tokens: int | None,
+        stop: str | Iterable[str],
+        sampling: Sampling,
+        starts_text: bool,
+    ) -> Generation:
+        check_count("max_tokens", max_tokens, least=0)
+        prompt = self._fitting(self._checked_ids(ids))
+        if not prompt:
+            raise gg.ArgumentError(
+                "the prompt is empty, and this model adds no BOS; give some text"
+            )
+        request = Request(
+            prompt=prompt,
+            max_tokens=max_tokens,
+            sampler=Sampler(**sampling),
+            stops=StopFilter(stop),
+            starts_text=starts_text,
+        )
+        return generate(self._cache, self._vocabulary, request)
+
+    def _checked_ids(self, ids: Iterable[int]) -> list[int]:
+        tokens = list(ids)
+        for token in tokens:
+            if not isinstance(token, Integral):
+                raise gg.DTypeError(f"token ids are integers, not {token!r}; see `tokenize`")
+            if not 0 <= token < self.vocabulary_size:
+                raise gg.IndexRangeError(
+                    f"there is no token {token}; the ids are 0 to {self.vocabulary_size - 1}"
+                )
+        return list(map(int, tokens))
+
+    def _fitting(self, tokens: list[int]) -> list[int]:
+        if len(tokens) > self.context:
+            raise ContextError(
+                f"{len(tokens)} tokens do not fit the context of {self.context}; "
+                "shorten the text, or ask for a larger context"
+            )
+        return tokens
+
+
+def load(
+    model: str | os.PathLike[str],
+    *,
+    device: Devices = None,
+    buffer_type: str | gg.BufferType | None = None,
+    threads: int | None = None,
+    context: int | None = None,
+    strict: bool = False,
+) -> Model:
+    """Load a GGUF file, a Hugging Face folder, a hub name or `owner/repo:QUANT`.
+
+    `device` may list several (also as "a,b"), to split the layers among them. `buffer_type` names
+    a memory or layout for the weights. `context` is by default the file's, but at most 4096.
+    Fallbacks are logged as warnings of the logger "ggml"; `strict` makes them errors.
+    """
+    settings = Settings(
+        device=device, buffer_type=buffer_type, threads=threads, context=context, strict=strict
+    )
+    return Model(Runtime(model, settings))

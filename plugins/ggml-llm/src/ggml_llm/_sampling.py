@@ -1,0 +1,64 @@
+"""Picking the next token. Filters act in llama.cpp's order: top-k, top-p, min-p, temperature."""
+
+import math
+import random
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggml_core import ArgumentError
+
+from ._errors import ModelError
+
+_GROUPS = 256
+
+
+@dataclass(kw_only=True)
+class Sampler:
+    """Draws tokens from logits. The defaults are llama.cpp's."""
+
+    temperature: float = 0.8
+    top_k: int = 40
+    top_p: float = 0.95
+    min_p: float = 0.05
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        limits = {"temperature": math.inf, "top_k": math.inf, "top_p": 1, "min_p": 1}
+        for name, limit in limits.items():
+            if not 0 <= (value := getattr(self, name)) <= limit:
+                raise ArgumentError(f"{name} must be from 0 to {limit}, not {value}")
+        self._random = random.Random(None if self.seed is None else int(self.seed))
+
+    def pick(self, logits: NDArray[np.float32]) -> int:
+        best = int(logits.argmax())  # or the first NaN
+        if not math.isfinite(logits[best]):
+            raise ModelError(
+                f"the model computed a logit of {logits[best]}: its weights are damaged, or a "
+                "device is at fault; try the file with the device `reference`"
+            )
+        if self.temperature == 0:
+            return best
+        tokens = _largest(logits, self.top_k or logits.size)
+        scores = logits[tokens].astype(np.float64) - logits[best]
+        odds = np.exp(scores)
+        mass = odds.cumsum()
+        kept = min(
+            int(mass.searchsorted(self.top_p * mass[-1])) + 1,
+            int(np.count_nonzero(odds >= self.min_p)),
+        )
+        tempered = (odds[:kept] ** (1 / self.temperature)).cumsum()
+        return int(tokens[tempered.searchsorted(self._random.random() * tempered[-1])])
+
+
+def _largest(logits: NDArray[np.float32], count: int) -> NDArray[np.intp]:
+    """Indices of the `count` largest logits, largest first."""
+    if not count <= _GROUPS <= logits.size:
+        return np.argsort(-logits)[:count]
+    # `count` groups each have a value that reaches `peaks[-count]`, so no smaller one is wanted.
+    # That leaves little more than `count` to sort, in a fraction of the time of `argpartition`.
+    peaks = logits[: logits.size // _GROUPS * _GROUPS].reshape(-1, _GROUPS).max(axis=0)
+    peaks.sort()
+    candidates: NDArray[np.intp] = (logits >= peaks[-count]).nonzero()[0]
+    return candidates[(-logits[candidates]).argsort(kind="stable")[:count]]

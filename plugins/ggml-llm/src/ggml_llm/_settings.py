@@ -1,0 +1,42 @@
+"""What a user chooses about how a model runs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import TypeAlias
+
+import ggml_core as gg
+
+Devices: TypeAlias = str | gg.Device | Sequence[str | gg.Device] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """`ggml_llm.load` documents the fields."""
+
+    device: Devices = None
+    buffer_type: str | gg.BufferType | None = None
+    threads: int | None = None
+    context: int | None = None
+    strict: bool = False
+    profile: bool = False
+
+    def __post_init__(self) -> None:
+        check_count("threads", self.threads, least=1)
+        check_count("context", self.context, least=1)
+
+    @property
+    def devices(self) -> list[gg.Device] | None:
+        named = self.device
+        if named is None:
+            return None
+        if isinstance(named, gg.Device):
+            return [named]
+        if isinstance(named, str):
+            named = [name.strip() for name in named.split(",")]
+        return [gg.device(each) if isinstance(each, str) else each for each in named]
+
+
+def check_count(name: str, value: object, *, least: int) -> None:
+    if value is not None and not (isinstance(value, Integral) and int(value) >= least):
+        raise gg.ArgumentError(f"{name} must be a whole number from {least} up, not {value!r}")

@@ -1,0 +1,36 @@
+"""Ending a stream of text at a stop string."""
+
+from collections.abc import Iterable
+
+from ggml_core import ArgumentError
+
+
+class StopFilter:
+    """Passes text on, holding back only what may yet turn out to begin a stop string."""
+
+    def __init__(self, stops: str | Iterable[str]) -> None:
+        self._stops = (stops,) if isinstance(stops, str) else tuple(stops)
+        if not all(isinstance(stop, str) and stop for stop in self._stops):
+            raise ArgumentError(f"stop strings must be text and not empty, but got {self._stops}")
+        self._held = ""
+        self.stopped = False
+
+    def push(self, piece: str) -> str:
+        """The text that is now known to come before any stop string."""
+        if self.stopped:
+            return ""
+        text = self._held + piece
+        if starts := [text.index(stop) for stop in self._stops if stop in text]:
+            self.stopped, self._held = True, ""
+            return text[: min(starts)]
+        cut = next((at for at in range(len(text)) if self._may_begin_stop(text[at:])), len(text))
+        self._held = text[cut:]
+        return text[:cut]
+
+    def flush(self) -> str:
+        """What is still held back when the text ends."""
+        held, self._held = self._held, ""
+        return held
+
+    def _may_begin_stop(self, tail: str) -> bool:
+        return any(stop.startswith(tail) for stop in self._stops)

@@ -1,0 +1,28 @@
+/* llama_logits MODEL TOKEN...: writes llama.cpp's logits of every token to stdout, as float32. */
+#include <llama.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+int main(int argc, char **argv) {
+    int count = argc - 2;
+    llama_backend_init();
+    struct llama_model *model = llama_model_load_from_file(argv[1], llama_model_default_params());
+    if (!model) return 1;
+    struct llama_context_params params = llama_context_default_params();
+    params.n_threads = params.n_threads_batch = 1;
+    struct llama_context *context = llama_init_from_model(model, params);
+    if (!context) return 1;
+
+    struct llama_batch batch = llama_batch_init(count, 0, 1);
+    batch.n_tokens = count;
+    for (int i = 0; i < count; i++) {
+        batch.token[i] = atoi(argv[i + 2]);
+        batch.pos[i] = i;
+        batch.n_seq_id[i] = 1;
+        batch.seq_id[i][0] = 0;
+        batch.logits[i] = 1;
+    }
+    if (llama_decode(context, batch)) return 1;
+    size_t values = (size_t)count * llama_vocab_n_tokens(llama_model_get_vocab(model));
+    return fwrite(llama_get_logits(context), sizeof(float), values, stdout) != values;
+}

@@ -1,0 +1,149 @@
+"""`ggml run`, `bench`, `perplexity` and `explain`, and what they say of fallbacks."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from support.models import tiny
+
+import ggml_core as gg
+import ggml_llm
+from ggml_core._cli import main
+
+TEXT = "The quick brown fox jumps over the lazy dog.\nAnd then <|im_end|> says the user. " * 6
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    return tiny(tmp_path_factory.mktemp("model") / "model.gguf", dtype="q8_0", vocabulary="spm")
+
+
+def ggml(*arguments, status=0, **options):
+    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False, **options)
+    assert result.exit_code == status, result.output
+    return result
+
+
+def ggml_json(*arguments):
+    return json.loads(ggml(*arguments, "--json").stdout)
+
+
+def test_run_prints_only_the_text_and_one_line_of_status(path):
+    with ggml_llm.load(path) as model:
+        completion = "".join(model.generate("The", max_tokens=9, temperature=0))
+        reply = "".join(model.chat([{"role": "user", "content": "The"}], max_tokens=9, seed=3))
+    raw = ggml("run", path, "The", "-n", 9, "--temp", 0, "--raw")
+    assert raw.stdout_bytes.decode() == completion + "\n"
+    assert re.fullmatch(r"cpu \(\S.*\) \| .* tokens/s \| max tokens\n", raw.stderr)
+    assert ggml("run", path, "-p", "The", "-n", 9, "-s", 3).stdout_bytes.decode() == reply + "\n"
+
+
+def test_a_long_chat_forgets_its_oldest_turns_and_skips_what_cannot_fit(path):
+    lines = ["hello"] * 3 + ["", "dog " * 200, "the world"]
+    result = ggml("run", path, "-n", 4, "-c", 64, "--temp", 0, input="\n".join(lines))
+    assert result.stderr.count("tokens/s |") == 2 * 4
+    assert "forgot the oldest" in result.stderr
+    assert "do not fit the context of 64" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (["run", "a", "-p", "b"], 2, "prompt once"),
+        (["run", "a", "--temp", "-1"], 1, "temperature"),
+        (["run", "dog " * 40, "-c", "16"], 1, "context of 16"),
+        (["run", "a", "--device", "absent"], 1, "absent"),
+        (["bench", "-p", "8,x"], 2, "'8,x'"),
+    ],
+)
+def test_mistakes_get_a_message(path, arguments, status, message):
+    result = ggml(arguments[0], path, *arguments[1:], status=status)
+    assert message in result.stderr
+    assert not result.stdout
+
+
+def test_bench_has_a_row_for_each_test_and_depth(path):
+    rows = ggml_json("bench", path, "-p", "5,20", "-n", 3, "-d", "0,7", "-r", 2)
+    tests = [(row["n_prompt"], row["n_gen"], row["n_depth"]) for row in rows]
+    assert tests == [(p, n, d) for d in (0, 7) for p, n in [(5, 0), (20, 0), (0, 3)]]
+    assert all(row["avg_ts"] == pytest.approx(np.mean(row["samples_ts"])) for row in rows)
+    assert [row["n_gen"] for row in ggml_json("bench", path, "-p", 0, "-n", 2, "-r", 1)] == [2]
+
+
+def test_a_profile_accounts_for_all_the_time(path):
+    (row,) = ggml_json("bench", path, "-p", 8, "-n", 0, "-r", 1, "--profile")
+    assert sum(part["share"] for part in row["profile"]) == pytest.approx(1)
+    assert any("mul_mat" in part["op"] and part["kernel"] for part in row["profile"])
+    assert "flash_attn_ext" in ggml("bench", path, "-p", 0, "-n", 2, "--profile").stdout
+
+
+def test_perplexity_scores_the_second_half_of_each_chunk(path, tmp_path):
+    file = tmp_path / "text"
+    file.write_text(TEXT)
+    with ggml_llm.load(path) as model:
+        tokens = np.array(model.tokenize(TEXT, special=False))
+        chunks = tokens[: len(tokens) // 32 * 32].reshape(-1, 32)
+        chunks[:, 0] = 1
+        odds = np.exp([model.logits(chunk)[16:31] for chunk in chunks], dtype=np.float64)
+    chances = np.take_along_axis(odds, chunks[:, 17:, None], 2)[..., 0] / odds.sum(2)
+    result = ggml_json("perplexity", path, "-f", file, "-c", 32)
+    assert result["perplexity"] == pytest.approx(np.exp(-np.log(chances).mean()), rel=2e-3)
+    assert result["n_chunks"] == len(chunks)
+
+    file.write_text(TEXT, encoding="utf-8-sig", newline="\r\n")
+    assert ggml_json("perplexity", path, "-f", file, "-c", 32) == result
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [(b"short", "one chunk needs 32"), (TEXT.encode("utf-16"), "UTF-8")]
+)
+def test_perplexity_refuses_a_text_that_it_cannot_use(path, tmp_path, content, message):
+    (tmp_path / "text").write_bytes(content)
+    assert message in ggml("perplexity", path, "-f", tmp_path / "text", "-c", 32, status=1).stderr
+
+
+def test_explain_allocates_nothing_and_adds_up_the_memory(path, monkeypatch):
+    monkeypatch.delattr(gg.WeightPlan, "load")
+    facts = ggml_json("explain", path, "-c", 128, "--buffer-type", "CPU")
+    memory = facts["memory"]["CPU"]
+    assert memory["kv_cache"] == 2 * 2 * 128 * 32 * 2
+    assert memory["weights"] == pytest.approx(path.stat().st_size, rel=0.2)
+    assert {step["device"] for step in facts["decoding"] + facts["prompt"]} == {"cpu"}
+    page = ggml("explain", path, "--verbose").stdout
+    for fact in (*gg.device("cpu").details.values(), "blk.1.ffn_up.weight", "flash_attn_ext"):
+        assert fact in page
+
+
+class OnlyQ4(type(gg.device("reference"))):
+    name = "only-q4"
+
+    def supports(self, op):
+        if op.name == "mul_mat" and op.inputs[0].dtype != "q4_0":
+            return gg.Support.no(f"no kernel for {op.inputs[0].dtype}")
+        return super().supports(op)
+
+
+def test_weights_that_a_device_cannot_take_are_counted_or_refused(tmp_path, caplog):
+    path = tiny(tmp_path / "mixed.gguf", dtype="q4_0", types={"ffn_down": "q4_1"})
+    with ggml_llm.load(path, device=OnlyQ4()) as model, ggml_llm.load(path) as on_cpu:
+        assert model.logits([4, 5, 6]) == pytest.approx(on_cpu.logits([4, 5, 6]), abs=0.2)
+    assert re.search(r"2 of \d+ tensors .* cpu .*no kernel for q4_1", caplog.text)
+    with pytest.raises(gg.UnsupportedError, match="no kernel for q4_1"):
+        ggml_llm.load(path, device=OnlyQ4(), strict=True)
+
+
+def test_a_broken_plugin_is_named_on_stderr_and_the_model_still_runs(path, tmp_path):
+    (tmp_path / "faulty.py").write_text("raise RuntimeError('the probe blew up')")
+    (info := tmp_path / "faulty-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: faulty\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[ggml.plugins]\nfaulty = faulty\n")
+    command = [sys.executable, "-m", "ggml_core", "run", path, "The", "--raw", "-n", "3"]
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    assert re.search("faulty.*the probe blew up", result.stderr)
+    assert result.stdout.strip()
