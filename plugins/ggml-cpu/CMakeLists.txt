@@ -44,6 +44,7 @@ target_link_libraries(ggp_cpu PRIVATE Threads::Threads)
 add_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   add_kernels(avx2 -mavx2 -mfma -mf16c)
+  target_precompile_headers(ggp_cpu_avx2 PRIVATE <immintrin.h>) # most of the time to compile
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   add_kernels(neon -march=armv8.2-a+dotprod)
 endif()

@@ -67,6 +67,13 @@ static inline query query_at(const attention *a, int64_t group, int64_t index) {
     };
 }
 
+enum { CACHE_LINE = 64 };
+
+/* The hardware does not foresee rows that have those of other groups between them. */
+static inline void prefetch(const char *start, int64_t bytes) {
+    for (int64_t byte = 0; byte < bytes; byte += CACHE_LINE) __builtin_prefetch(start + byte, 0, 2);
+}
+
 static inline vf capped(const attention *a, vf score) {
     return a->softcap * (1 - 2 / (1 + vf_exp(2 * score))); /* tanh */
 }

@@ -7,7 +7,7 @@
 #include "attention.h"
 #include "dots.h"
 
-enum { MOST_SECTIONS = 16, SECTION_MULTIPLE = 32, VALUE_VECTORS = 4, CACHE_LINE = 64 };
+enum { MOST_SECTIONS = 16, SECTION_MULTIPLE = 32, VALUE_VECTORS = 4 };
 
 /* What one query found in one section. */
 typedef struct {

@@ -25,7 +25,6 @@ typedef struct {
     tile_row *sums;          /* the weighted values */
     range visible;           /* the keys that any query sees */
     range unbiased;          /* keys to which no query's mask adds anything */
-    int64_t n_queries;
     query queries[TILE];
 } tile;
 
@@ -64,32 +63,69 @@ ALWAYS_INLINE void multiply(const float *a, int64_t h_step, int64_t i_step, cons
         for (int v = 0; v < VECTORS; v++) out[h].vectors[v] = sums[h][v];
 }
 
+/* to[i][j] = from[j][i] * factors[i], for four rows of four. The compiler makes shuffles of it. */
+static inline void transpose(const float *const from[4], float *const to[4],
+                             const float factors[4]) {
+    typedef float four __attribute__((vector_size(16), aligned(4)));
+    four rows[4];
+    for (int j = 0; j < 4; j++) rows[j] = *(const four *)from[j];
+    for (int round = 0; round < 2; round++) {
+        four a = rows[0], b = rows[1], c = rows[2], d = rows[3];
+        rows[0] = (four){a[0], c[0], a[1], c[1]};
+        rows[1] = (four){a[2], c[2], a[3], c[3]};
+        rows[2] = (four){b[0], d[0], b[1], d[1]};
+        rows[3] = (four){b[2], d[2], b[3], d[3]};
+    }
+    for (int i = 0; i < 4; i++) *(four *)to[i] = rows[i] * factors[i];
+}
+
+static void load_queries(const attention *a, tile *t, float *buffer) {
+    const int64_t size = a->key_size;
+    const float scales[4] = {a->scale, a->scale, a->scale, a->scale};
+    for (int64_t lane = 0; lane < TILE; lane += 4) {
+        const float *x[4];
+        for (int j = 0; j < 4; j++)
+            x[j] = load_row(a->q, t->queries[lane + j].row, buffer + j * size);
+        int64_t i = 0;
+        for (; i + 4 <= size; i += 4) {
+            tile_row *to = t->elements + i;
+            transpose((const float *[]){x[0] + i, x[1] + i, x[2] + i, x[3] + i},
+                      (float *[]){to[0].lanes + lane, to[1].lanes + lane, to[2].lanes + lane,
+                                  to[3].lanes + lane},
+                      scales);
+        }
+        for (; i < size; i++)
+            for (int j = 0; j < 4; j++) t->elements[i].lanes[lane + j] = x[j][i] * scales[j];
+    }
+}
+
+/* Lanes past the last query repeat it. */
 static void open_tile(const attention *a, int64_t group, int64_t first, tile_row *rows,
                       float *buffer, tile *t) {
     range all = {0, key_count(a)};
-    *t = (tile){.elements = rows,
-                .sums = rows + a->key_size,
-                .unbiased = all,
-                .n_queries = min64(TILE, a->n_queries - first)};
-    memset(rows, 0, (size_t)(a->key_size + value_rows(a)) * sizeof(tile_row));
-    for (int v = 0; v < VECTORS; v++) t->largest.vectors[v] = vf_all(-FLT_MAX);
-    for (int64_t lane = 0; lane < t->n_queries; lane++) {
-        query q = t->queries[lane] = query_at(a, group, first + lane);
-        const float *x = load_row(a->q, q.row, buffer);
-        for (int64_t i = 0; i < a->key_size; i++) rows[i].lanes[lane] = x[i] * a->scale;
-        if (lane && q.mask == t->queries[lane - 1].mask) continue;
-        range visible = visible_keys(a, q.mask, all), unbiased = unbiased_keys(a, q.mask, visible);
+    *t = (tile){.elements = rows, .sums = rows + a->key_size, .unbiased = all};
+    for (int64_t lane = 0; lane < TILE; lane++) {
+        t->largest.lanes[lane] = -FLT_MAX;
+        t->queries[lane] = query_at(a, group, min64(first + lane, a->n_queries - 1));
+        prefetch(t->queries[lane].row, row_bytes(a->q->type, a->key_size));
+    }
+    memset(t->sums, 0, (size_t)value_rows(a) * sizeof(tile_row));
+    for (int64_t lane = 0; lane < TILE; lane++) {
+        const char *mask = t->queries[lane].mask;
+        if (lane && mask == t->queries[lane - 1].mask) continue;
+        range visible = visible_keys(a, mask, all), unbiased = unbiased_keys(a, mask, visible);
         t->visible = hull(t->visible, visible);
         t->unbiased.begin = max64(t->unbiased.begin, unbiased.begin);
         t->unbiased.end = min64(t->unbiased.end, unbiased.end);
     }
+    load_queries(a, t, buffer);
 }
 
 static void add_mask(const attention *a, const tile *t, int64_t first, int64_t count,
                      tile_row *scores) {
     float buffer[KEYS_PER_BLOCK];
     const float *bias = buffer;
-    for (int64_t lane = 0; lane < t->n_queries; lane++) {
+    for (int64_t lane = 0; lane < TILE; lane++) {
         const query *q = &t->queries[lane];
         if (!lane || q->mask != q[-1].mask)
             bias = load_floats(a->mask, q->mask, first, count, buffer);
@@ -140,16 +176,32 @@ static void attend(const attention *a, tile *t, range block, const float *keys, 
 }
 
 static void close_tile(const attention *a, const tile *t) {
-    for (int64_t lane = 0; lane < t->n_queries; lane++) {
-        float factor = inverse_or_zero(t->total.lanes[lane]), *result = t->queries[lane].result;
-        for (int64_t i = 0; i < a->value_size; i++) result[i] = t->sums[i].lanes[lane] * factor;
+    const int64_t size = a->value_size;
+    for (int64_t lane = 0; lane < TILE; lane += 4) {
+        float *y[4], factors[4];
+        for (int j = 0; j < 4; j++) {
+            y[j] = t->queries[lane + j].result;
+            factors[j] = inverse_or_zero(t->total.lanes[lane + j]);
+        }
+        int64_t i = 0;
+        for (; i + 4 <= size; i += 4) {
+            const tile_row *from = t->sums + i;
+            transpose((const float *[]){from[0].lanes + lane, from[1].lanes + lane,
+                                        from[2].lanes + lane, from[3].lanes + lane},
+                      (float *[]){y[0] + i, y[1] + i, y[2] + i, y[3] + i}, factors);
+        }
+        for (; i < size; i++)
+            for (int j = 0; j < 4; j++) y[j][i] = t->sums[i].lanes[lane + j] * factors[j];
     }
 }
 
 static void decode_block(const ggp_tensor *t, const char *rows, range block, int64_t width,
                          float *target) {
-    for (int64_t key = block.begin; key < block.end; key++, target += width)
-        decode_strided(t->type, rows + key * t->strides[2], t->strides[3], target, t->shape[3]);
+    int64_t stride = t->strides[2], bytes = row_bytes(t->type, t->shape[3]);
+    for (int64_t key = block.begin; key < block.end; key++, target += width) {
+        prefetch(rows + min64(key + KEYS_PER_BLOCK, t->shape[2] - 1) * stride, bytes);
+        decode_strided(t->type, rows + key * stride, t->strides[3], target, t->shape[3]);
+    }
 }
 
 /* Fewer where threads would go without. A tile's result does not depend on its company. */
