@@ -1,0 +1,193 @@
+"""The executor and its threads, seen through a kernel such as another plugin would bring."""
+
+import ctypes
+import os
+import shlex
+import signal
+import struct
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support.system import run
+
+import ggml_core as gg
+
+
+class Probe(gg.Kernel):
+    """Takes over `neg`."""
+
+    def __init__(self, library, name, status=0, sleep_us=0, stalled_chunk=-1):
+        self.name = name
+        self.address = ctypes.addressof(ctypes.c_char.in_dll(library, name))
+        self._params = struct.pack("3q", status, sleep_us, stalled_chunk)
+
+    def supports(self, op):
+        return gg.Support(op.name == "neg")
+
+    def params(self, op):
+        return self._params
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    path = tmp_path_factory.mktemp("probe") / "probe.so"
+    source = Path(__file__).with_name("probe_kernel.c")
+    compiler = shlex.split(os.environ.get("CC", "cc"))
+    command = [*compiler, "-shared", "-fPIC", f"-I{gg.include_dir()}", source, "-o", path]
+    run(command, env={"LD_PRELOAD": ""})  # a sanitizer is not for the compiler
+    return ctypes.CDLL(str(path))
+
+
+@pytest.fixture
+def probe(library, monkeypatch):
+    def register(name, **params):
+        kernel = Probe(library, name, **params)
+        monkeypatch.setattr(gg, "kernels", lambda: [kernel])
+
+    return register
+
+
+def compiled(function, **options):
+    return gg.compile(function, devices=["cpu"], strict=True, **options)
+
+
+def count(n):
+    return np.arange(n, dtype=np.float32)
+
+
+def threads_alive():
+    return len(list(Path("/proc/self/task").iterdir()))
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3, 65, 128])
+@pytest.mark.parametrize("chunks", [1, 2, 7, 1000])
+def test_every_chunk_runs_and_phases_keep_their_order(probe, threads, chunks):
+    probe("reverse")
+    step = compiled(lambda x: gg.ops.neg(gg.ops.neg(gg.ops.neg(x)) + x), threads=threads)
+    for turn in range(5):
+        x = count(chunks) + turn
+        assert np.array_equal(step(x).numpy(), 2 * x[::-1])
+    assert [each.kernel for each in step.explain(x)].count("reverse") == 3
+
+
+def test_a_run_that_pauses_for_signals_goes_on_where_it_was(probe):
+    probe("reverse", sleep_us=600)
+    x = count(700)
+    assert np.array_equal(compiled(gg.ops.neg, threads=2)(x).numpy(), x[::-1])
+
+
+def test_others_take_over_the_share_of_a_stalled_thread(probe):
+    probe("stall", stalled_chunk=0)
+    order = compiled(gg.ops.neg, threads=2)(count(40)).numpy()
+    assert order[0] == 39
+
+
+@pytest.mark.parametrize(
+    ("status", "error"), [(1, gg.ArgumentError), (2, gg.IndexRangeError), (77, gg.BackendError)]
+)
+def test_a_failing_kernel_stops_the_graph_and_is_named(probe, status, error):
+    probe("reverse", status=status)
+    table = gg.zeros((1, 9), device="cpu")
+    step = compiled(lambda x: gg.ops.set_rows(table, gg.ops.neg(x), np.int32([0])), threads=3)
+    with pytest.raises(error, match="neg: reverse"):
+        step(count(9)[None])
+    assert not table.numpy().any()
+
+
+def test_a_kernel_of_another_abi_is_refused(probe):
+    probe("from_the_future")
+    with pytest.raises(gg.BackendError, match="from_the_future is no valid ggp_kernel"):
+        compiled(gg.ops.neg)(count(4))
+
+
+def test_threads_stay_on_the_cpus_of_the_memory(probe):
+    probe("where")
+    allowed = os.sched_getaffinity(0)
+
+    class Near(type(gg.HOST_MEMORY)):
+        name = "NEAR"
+        cpus = frozenset({max(allowed), 100_000})
+
+    x = gg.tensor(count(64), device="cpu", buffer_type=Near())
+    used = compiled(lambda: gg.ops.neg(x), threads=3)().numpy()
+    assert set(used) == {max(allowed)}
+    assert os.sched_getaffinity(0) == allowed
+
+
+def test_ctrl_c_interrupts_a_long_graph_and_it_can_run_again(probe):
+    probe("reverse", sleep_us=1000)
+    table = gg.zeros((1, 100_000), device="cpu")
+
+    def store(x):
+        gg.ops.set_rows(table[:, : x.shape[-1]], gg.ops.neg(x), np.int32([0]))
+
+    step = compiled(store, threads=2)
+    step.explain(count(100_000)[None])
+    timer = threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT))
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):  # noqa: PT012
+            timer.start()
+            step(count(100_000)[None])
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert not table.numpy().any()
+    step(count(9)[None])
+    assert np.array_equal(table.numpy()[0, :9], count(9)[::-1])
+
+
+def test_timings_name_each_kernel_and_start_afresh(probe):
+    probe("reverse", sleep_us=1000)
+    step = compiled(lambda x: gg.ops.neg(x + x), threads=1, profile=True)
+    step(count(5))
+    seconds = {(each.op, each.kernel.split("_")[0]): each.seconds for each in step.timings()}
+    assert seconds.keys() == {("neg", "reverse"), ("add", "add")}
+    assert seconds["neg", "reverse"] >= 0.005
+    assert not any(each.seconds for each in step.timings())
+
+
+@pytest.fixture
+def product():
+    rng = np.random.default_rng(0)
+    weights = gg.tensor(rng.standard_normal((512, 256)), dtype="q4_0", device="cpu")
+    x = rng.standard_normal((64, 256), np.float32)
+    return lambda: compiled(lambda: gg.ops.mul_mat(weights, x), threads=2)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_computes_on_threads_of_its_own(product):
+    step = product()
+    want = step().tobytes()
+    if (child := os.fork()) == 0:
+        same = False
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(120)
+            same = step().tobytes() == want and threads_alive() >= 2
+            step.close()
+        finally:
+            os._exit(0 if same else 1)
+    assert os.waitpid(child, 0)[1] == 0
+    assert step().tobytes() == want
+
+
+def test_python_threads_may_share_a_function_or_have_their_own(product):
+    shared = product()
+    want = shared().tobytes()
+    with ThreadPoolExecutor(4) as pool:
+        results = pool.map(lambda turn: (shared if turn % 2 else product())().tobytes(), range(24))
+        assert set(results) == {want}
+
+
+def test_threads_start_when_needed_and_end_with_their_function():
+    step = compiled(lambda x: x + x, threads=9)
+    before = threads_alive()
+    step(count(10))
+    assert threads_alive() <= before
+    step(count(1_000_000))
+    busy = threads_alive()
+    step.close()
+    assert threads_alive() < busy
