@@ -27,7 +27,7 @@ parts(operators attention elementwise image matmul movement norm reduction)
 # Installs <naming>/lib64/lib<name>.so, made of the given parts and libraries.
 function(vendor_library naming name)
   add_library(${naming}_${name} SHARED)
-  target_link_libraries(${naming}_${name} PRIVATE ${ARGN} m pthread)
+  target_link_libraries(${naming}_${name} PRIVATE ${ARGN} dl m pthread)
   set_target_properties(${naming}_${name} PROPERTIES OUTPUT_NAME ${name}
                                                      LIBRARY_OUTPUT_DIRECTORY ${naming})
   install(TARGETS ${naming}_${name} DESTINATION acl_simulator/${naming}/lib64)

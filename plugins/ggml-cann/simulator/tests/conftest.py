@@ -8,9 +8,10 @@ from ctypes import byref, c_double, c_int64, c_void_p
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import acl_simulator
 import numpy as np
 import pytest
+
+import acl_simulator
 
 TYPES = {"float32": 0, "float16": 1, "int8": 2, "int32": 3, "uint8": 4, "int64": 9, "bool": 12}
 ND = 2

@@ -74,26 +74,23 @@ void begin_plan(const char *name, const uint64_t *workspace_size, const Handle *
 aclnnStatus finish_plan(Kernel *kernel, uint64_t *workspace_size, Handle *executor);
 aclnnStatus launch(const char *name, void *workspace, uint64_t size, Handle executor,
                    Handle stream);
-bool is_missing(const char *bracketed_name);
+void hide_if_missing(const char *bracketed_name, const void *symbol);
 
 #define UNWRAP(...) __VA_ARGS__
 
-/* The loader asks an indirect function for its address, which lets an operator go missing. */
-#define EXPORT_UNLESS_MISSING(Name, symbol, function)                                              \
-    static __typeof__(function) *find_##function(void) {                                           \
-        return is_missing("<" #Name ">") ? NULL : function;                                        \
-    }                                                                                              \
-    API __typeof__(function) symbol __attribute__((ifunc("find_" #function)))
-
 /* Defines aclnn<Name>GetWorkspaceSize and aclnn<Name>. `planning` gives the kernel. */
 #define OPERATOR(Name, parameters, planning)                                                       \
-    static aclnnStatus phase1_##Name(UNWRAP parameters, uint64_t *bytes, Handle *executor) {       \
-        ENTER_AS("aclnn" #Name "GetWorkspaceSize", ON_DEVICE, sim_leave());                        \
+    API aclnnStatus aclnn##Name##GetWorkspaceSize(UNWRAP parameters, uint64_t *bytes,              \
+                                                  Handle *executor) {                              \
+        ENTER(ON_DEVICE);                                                                          \
         begin_plan("aclnn" #Name, bytes, executor);                                                \
         return finish_plan(planning, bytes, executor);                                             \
     }                                                                                              \
-    static aclnnStatus phase2_##Name(void *space, uint64_t size, Handle executor, Handle stream) { \
-        return launch("aclnn" #Name, space, size, executor, stream);                               \
+    API aclnnStatus aclnn##Name(void *workspace, uint64_t size, Handle executor, Handle stream) {  \
+        return launch(__func__, workspace, size, executor, stream);                                \
     }                                                                                              \
-    EXPORT_UNLESS_MISSING(Name, aclnn##Name##GetWorkspaceSize, phase1_##Name);                     \
-    EXPORT_UNLESS_MISSING(Name, aclnn##Name, phase2_##Name)
+    __attribute__((constructor)) static void hide_##Name(void) {                                   \
+        hide_if_missing("<" #Name ">", aclnn##Name##GetWorkspaceSize);                             \
+        hide_if_missing("<" #Name ">", aclnn##Name);                                               \
+    }                                                                                              \
+    static void hide_##Name(void)

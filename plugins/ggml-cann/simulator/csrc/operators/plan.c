@@ -1,5 +1,9 @@
 /* Collecting an operator's arguments, queueing it, and running it. */
+#include <dlfcn.h>
 #include <inttypes.h>
+#include <link.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "operator.h"
 
@@ -15,9 +19,14 @@ typedef struct {
     Plan plan;
 } Launch;
 
-bool is_missing(const char *bracketed_name) {
+/* The loader passes over a symbol whose value is 0, so dlsym fails just as if it were not there. */
+void hide_if_missing(const char *bracketed_name, const void *symbol) {
     const char *missing = getenv("ACL_SIMULATOR_MISSING");
-    return missing && strstr(missing, bracketed_name);
+    ElfW(Sym) * entry;
+    if (!missing || !strstr(missing, bracketed_name)) return;
+    if (!dladdr1(symbol, &(Dl_info){0}, (void **)&entry, RTLD_DL_SYMENT)) return;
+    void *page = (void *)((uintptr_t)&entry->st_value & -(uintptr_t)getpagesize());
+    if (!mprotect(page, 1, PROT_READ | PROT_WRITE | PROT_EXEC)) entry->st_value = 0;
 }
 
 void require_910b(const char *what) {

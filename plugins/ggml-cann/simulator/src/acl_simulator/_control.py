@@ -4,7 +4,6 @@ import ctypes
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import NamedTuple
 
 # In the order of `Kind` in simulator.h, then the two totals.
@@ -32,7 +31,7 @@ def _runtime() -> ctypes.CDLL:
     if "ACL_SIMULATOR_DEVICES" not in os.environ:
         raise RuntimeError("this process is not simulated; start it with `python -m acl_simulator`")
     # Both namings have this library, and it depends on the one that holds the state.
-    library = ctypes.CDLL(Path(os.environ["ASCEND_TOOLKIT_HOME"], "lib64", "libnnopbase.so"))
+    library = ctypes.CDLL(os.environ["ASCEND_TOOLKIT_HOME"] + "/lib64/libnnopbase.so")
     library.sim_inject.argtypes = [ctypes.c_char_p, ctypes.c_long, ctypes.c_long, ctypes.c_int]
     library.sim_record.restype = ctypes.c_char_p
     return library
