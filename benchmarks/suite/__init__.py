@@ -1,0 +1,1 @@
+"""The parts of the benchmark. Each `measure` takes a `Setup` and returns its samples as JSON."""

@@ -1,0 +1,71 @@
+"""Resident memory: at its peak, for a long prompt, and over a long run."""
+
+import json
+import mmap
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import ggml_llm
+
+from .files import LARGE, SMALL, Test
+from .sides import Command, Setup, execute
+from .use import STORY
+
+SHORT, LONG = 256, 2560
+LONG_RUN = 5000
+
+
+def measure(setup: Setup) -> dict[str, Any]:
+    results: dict[str, Any] = {"growth": _growth(setup)}
+    if LARGE in setup.files:
+        both = Test(prompt=SHORT, decoded=16)
+        results |= {
+            "file": setup.path(LARGE).stat().st_size,
+            "peer": _peak(setup.peers_bench(LARGE, both, 1, "-fa", 1)),
+            "short": _peak_and_cache(setup, both),
+            "long": _peak_and_cache(setup, Test(prompt=LONG, decoded=16)),
+        }
+    return results
+
+
+def _peak_and_cache(setup: Setup, test: Test) -> dict[str, int]:
+    plan = json.loads(execute(setup.ours("explain", LARGE, "-c", test.prompt, "--json")).stdout)
+    cache = sum(sizes["kv_cache"] for sizes in plan["memory"].values())
+    return {"peak": _peak(setup.our_bench(LARGE, test, 1)), "cache": cache}
+
+
+def _peak(command: Command) -> int:
+    """The kernel's high-water mark. `getrusage` would count our own memory before the exec."""
+    peak, nothing = 0, subprocess.DEVNULL
+    with subprocess.Popen(command, stdout=nothing, stderr=nothing) as child:
+        while child.poll() is None:
+            status = Path(f"/proc/{child.pid}/status").read_text()
+            peak = max([peak, *map(int, re.findall(r"VmHWM:\s+(\d+)", status))])
+            time.sleep(0.02)
+    if child.returncode:
+        sys.exit(f"{' '.join(command)} failed")
+    return peak * 1024
+
+
+def _growth(setup: Setup) -> int:
+    """Bytes gained over a long run of generations, after a first that touches the whole cache."""
+
+    def resident() -> int:
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    with ggml_llm.load(setup.path(SMALL), threads=setup.threads, context=SHORT) as model:
+
+        def generate(count: int) -> None:
+            while count > 0:
+                generation = model.generate(STORY, seed=count)
+                list(generation)
+                count -= len(generation.tokens) + 1
+
+        generate(2 * SHORT)
+        before = resident()
+        generate(LONG_RUN)
+        return resident() - before

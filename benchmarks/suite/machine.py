@@ -1,0 +1,73 @@
+"""The machine, and the speed that its memory and arithmetic would allow each test."""
+
+import json
+import math
+import os
+import platform
+import re
+import tempfile
+from collections import Counter
+from datetime import date
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from support.models import SOURCE_VERSION
+
+from ggml_llm._architecture import read_architecture
+from ggml_llm._gguf import GgufFile
+
+from .files import FILES, Test
+from .sides import Setup, execute
+
+ARITHMETIC = {"f32": "float", "f16": "float", "bf16": "float", "q8_0": "8-bit"}
+
+
+def describe(setup: Setup) -> dict[str, Any]:
+    processor = re.findall(r"Model name: +(.*)", execute(["lscpu"]).stdout)
+    peer = "the build given" if setup.peer_folder else f"from llama-cpp-python {SOURCE_VERSION}"
+    return {
+        "processor": f"{''.join(processor[:1])} ({platform.machine()})",
+        "cores": len(os.sched_getaffinity(0)),
+        "threads": setup.threads,
+        "date": date.today().isoformat(),
+        "versions": [
+            f"ggml-cpu {version('ggml-cpu')}",
+            f"llama.cpp {peer}",
+            f"Python {platform.python_version()}",
+            f"NumPy {version('numpy')}",
+            execute(["cc", "--version"]).stdout.partition("\n")[0],
+        ],
+    }
+
+
+def measure_limits(setup: Setup) -> dict[str, Any]:
+    paths = [setup.path(file) for file in setup.files]
+    with tempfile.TemporaryDirectory() as folder:
+        source, program = str(Path(__file__).with_name("limits.c")), f"{folder}/limits"
+        execute(["cc", "-O2", "-march=native", "-pthread", source, "-o", program])
+        sizes = [str(path.stat().st_size) for path in paths]
+        measured = json.loads(execute([program, str(setup.threads), *sizes]).stdout)
+    results = {"arithmetic": measured["arithmetic"]}
+    for file, path, bandwidth in zip(setup.files, paths, measured["bandwidth"], strict=True):
+        results[file] = {"bandwidth": bandwidth}
+        with GgufFile(path) as model:
+            for test in FILES[file].targets:
+                results[file][str(test)] = _limit(model, test, bandwidth, measured["arithmetic"])
+    return results
+
+
+def _limit(model: GgufFile, test: Test, bandwidth: float, arithmetic: dict[str, float]) -> float:
+    """Tokens per second, if decoding only read its bytes and a prompt only multiplied."""
+    sizes = read_architecture(model)
+    seen = test.depth + (test.prompt + test.decoded) / 2  # by the average token
+    cached = 2 * sizes.layers * sizes.head_size * seen  # keys and values, for one head
+    if test.decoded:
+        weights = sum(tensor.nbytes for tensor in model.tensors.values())
+        return bandwidth / (weights + 2 * sizes.kv_heads * cached)
+    products = Counter({"float": int(sizes.heads * cached)})
+    unused = f"blk.{sizes.layers - 1}.ffn"  # like the head, it runs for the last token alone
+    for name, tensor in model.tensors.items():
+        if name.startswith("blk.") and not name.startswith(unused):
+            products[ARITHMETIC.get(tensor.dtype.name, "4-bit")] += math.prod(tensor.shape)
+    return 1 / sum(count / arithmetic[kind] for kind, count in products.items())

@@ -1,0 +1,93 @@
+"""Running our commands and llama.cpp's."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+from support.models import SOURCE_VERSION, llama_cpp_source
+from support.system import apt_install, cached, run
+
+from .files import Test, path_of
+
+Command: TypeAlias = list[str]
+PEER_TOOLS = ("llama-bench", "llama-completion", "llama-perplexity")
+
+
+@dataclass(frozen=True)
+class Setup:
+    threads: int
+    rounds: int
+    files: tuple[str, ...]
+    peer_folder: Path | None
+    model_folder: Path | None
+
+    def path(self, file: str) -> Path:
+        return path_of(file, self.model_folder)
+
+    def ours(self, command: str, file: str, *options: object) -> Command:
+        arguments = (command, self.path(file), "-t", self.threads, *options)
+        return [sys.executable, "-m", "ggml_core", *map(str, arguments)]
+
+    def peers(self, tool: str, file: str, *options: object) -> Command:
+        program = (self.peer_folder or _build_peer()) / f"llama-{tool}"
+        return list(map(str, (program, "-m", self.path(file), "-t", self.threads, *options)))
+
+    def our_bench(self, file: str, test: Test, repetitions: int, *options: object) -> Command:
+        return self.ours("bench", file, *_bench_options(test, repetitions), "--json", *options)
+
+    def peers_bench(self, file: str, test: Test, repetitions: int, *options: object) -> Command:
+        return self.peers("bench", file, *_bench_options(test, repetitions), "-o", "json", *options)
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def execute(command: Command) -> subprocess.CompletedProcess[str]:
+    done = subprocess.run(
+        command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+    )
+    if done.returncode:
+        sys.exit(f"{' '.join(command)} failed:\n{done.stderr[-2000:]}")
+    return done
+
+
+def tokens_per_second(bench: Command) -> float:
+    (row,) = json.loads(execute(bench).stdout)
+    return float(row["avg_ts"])
+
+
+def interleaved(
+    rounds: int, measure: Callable[[Command], float], commands: Mapping[str, Command]
+) -> dict[str, list[float]]:
+    """Samples of each command. They take turns, and turns at going first, to share any drift."""
+    samples: dict[str, list[float]] = {name: [] for name in commands}
+    for number in range(rounds):
+        for name in reversed(samples) if number % 2 else samples:
+            samples[name].append(measure(commands[name]))
+    return samples
+
+
+def _bench_options(test: Test, repetitions: int) -> tuple[object, ...]:
+    return "-p", test.prompt, "-n", test.decoded, "-d", test.depth, "-r", repetitions
+
+
+def _build_peer() -> Path:
+    """A release build for this very CPU, kept outside the repository."""
+
+    def build(folder: Path) -> None:
+        say("building llama.cpp, which takes some minutes, once")
+        apt_install("cmake", "g++")
+        left_out = ("OPENSSL", "BUILD_SERVER", "BUILD_APP", "BUILD_TESTS", "BUILD_EXAMPLES")
+        options = ["-DCMAKE_BUILD_TYPE=Release", *(f"-DLLAMA_{name}=OFF" for name in left_out)]
+        run(["cmake", "-S", llama_cpp_source(), "-B", folder, "-DGGML_NATIVE=ON", *options])
+        jobs = len(os.sched_getaffinity(0))
+        run(["cmake", "--build", folder, "-j", jobs, "--target", *PEER_TOOLS])
+
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ggml-plugins")
+    return Path(cached(home / f"llama.cpp-native-{SOURCE_VERSION}", build), "bin")
