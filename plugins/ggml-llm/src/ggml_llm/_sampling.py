@@ -3,6 +3,7 @@
 import math
 import random
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,10 @@ from numpy.typing import NDArray
 from ggml_core import ArgumentError
 
 from ._errors import ModelError
+from ._settings import check_count
+
+Floats: TypeAlias = NDArray[np.floating]
+Indices: TypeAlias = NDArray[np.intp]
 
 _GROUPS = 256
 
@@ -25,13 +30,14 @@ class Sampler:
     seed: int | None = None
 
     def __post_init__(self) -> None:
-        limits = {"temperature": math.inf, "top_k": math.inf, "top_p": 1, "min_p": 1}
+        limits = {"temperature": math.inf, "top_p": 1, "min_p": 1}
         for name, limit in limits.items():
             if not 0 <= (value := getattr(self, name)) <= limit:
                 raise ArgumentError(f"{name} must be from 0 to {limit}, not {value}")
+        check_count("top_k", self.top_k, least=0)
         self._random = random.Random(None if self.seed is None else int(self.seed))
 
-    def pick(self, logits: NDArray[np.float32]) -> int:
+    def pick(self, logits: Floats) -> int:
         best = int(logits.argmax())  # or the first NaN
         if not math.isfinite(logits[best]):
             raise ModelError(
@@ -40,19 +46,30 @@ class Sampler:
             )
         if self.temperature == 0:
             return best
-        tokens = _largest(logits, self.top_k or logits.size)
-        scores = logits[tokens].astype(np.float64) - logits[best]
-        odds = np.exp(scores)
-        mass = odds.cumsum()
+        tokens, odds, total = self._candidates(logits, logits[best])
         kept = min(
-            int(mass.searchsorted(self.top_p * mass[-1])) + 1,
+            int(odds.cumsum().searchsorted(self.top_p * total)) + 1,
             int(np.count_nonzero(odds >= self.min_p)),
         )
         tempered = (odds[:kept] ** (1 / self.temperature)).cumsum()
         return int(tokens[tempered.searchsorted(self._random.random() * tempered[-1])])
 
+    def _candidates(self, logits: Floats, peak: float) -> tuple[Indices, Floats, float]:
+        """Tokens, best first; their odds against the best; the sum of odds that top-k leaves."""
+        if self.top_k:
+            tokens = _largest(logits, self.top_k)
+            odds = np.exp(logits[tokens] - peak, dtype=np.float64)
+            return tokens, odds, odds.sum()
+        odds = np.exp(logits - peak, dtype=np.float64)
+        total = odds.sum()
+        # Sorting is the cost. All tokens below this together are less than what top-p cuts off.
+        floor = max(self.min_p, (1 - self.top_p) * total / odds.size)
+        tokens = (odds >= floor).nonzero()[0]
+        tokens = tokens[(-logits[tokens]).argsort()]
+        return tokens, odds[tokens], total
 
-def _largest(logits: NDArray[np.float32], count: int) -> NDArray[np.intp]:
+
+def _largest(logits: Floats, count: int) -> Indices:
     """Indices of the `count` largest logits, largest first."""
     if not count <= _GROUPS <= logits.size:
         return np.argsort(-logits)[:count]
@@ -60,5 +77,5 @@ def _largest(logits: NDArray[np.float32], count: int) -> NDArray[np.intp]:
     # That leaves little more than `count` to sort, in a fraction of the time of `argpartition`.
     peaks = logits[: logits.size // _GROUPS * _GROUPS].reshape(-1, _GROUPS).max(axis=0)
     peaks.sort()
-    candidates: NDArray[np.intp] = (logits >= peaks[-count]).nonzero()[0]
+    candidates: Indices = (logits >= peaks[-count]).nonzero()[0]
     return candidates[(-logits[candidates]).argsort(kind="stable")[:count]]
