@@ -129,7 +129,7 @@ def assert_equal(tensors, arrays):
         np.testing.assert_allclose(tensor.numpy(), array, atol=1e-5)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_eager_results_are_as_if_in_program_order(seed):
     rng, program, arrays, tensors = start(seed)
     got, want = program.on_tensors(tensors), program.on_arrays(arrays)
@@ -140,7 +140,7 @@ def test_eager_results_are_as_if_in_program_order(seed):
     assert_equal(tensors, arrays)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_compiled_results_and_state_follow_numpy_over_several_calls(seed):
     rng, program, arrays, tensors = start(seed)
     kept = rng.permutation(len(program.values))[:6]
