@@ -1,0 +1,220 @@
+/* Replays a list of operator calls, which _encoding.py writes as 64-bit words.
+
+   A call is its operator's position in operators.def, then each argument as its kind says:
+     n  a number   its bits
+     t  a tensor   rank (0 for none, which ends it), type, format, whether in scratch, address,
+                   offset, storage length, the shape, the strides
+     l  a list     one tensor
+     s  a scalar   type, bits
+     i  integers   count (0 for none), the values
+     x  text       up to 7 characters, padded with zeros
+   CHECK_INDICES in place of an operator is followed by a number and two tensors. */
+#include "indices.h"
+#include "pool.h"
+
+enum { CHECK_INDICES = -1, MAX_ARGUMENTS = 39 };
+
+typedef union {
+    void *pointer;
+    int64_t integer;
+    double real;
+} argument;
+
+typedef aclnnStatus plan_function(void *symbol, const argument *a, uint64_t *workspace_size,
+                                  aclOpExecutor **executor);
+typedef aclnnStatus launch_function(void *workspace, uint64_t workspace_size,
+                                    aclOpExecutor *executor, aclrtStream stream);
+
+/* Each kind of parameter is a C type, a letter and a value. PICK takes one of the three. */
+#define IN(i) PICK(const aclTensor *, 't', a[i].pointer)
+#define OUT(i) PICK(aclTensor *, 't', a[i].pointer)
+#define LIST(i) PICK(const aclTensorList *, 'l', a[i].pointer)
+#define SCALAR(i) PICK(const aclScalar *, 's', a[i].pointer)
+#define INTS(i) PICK(const aclIntArray *, 'i', a[i].pointer)
+#define TEXT(i) PICK(char *, 'x', a[i].pointer)
+#define TYPE(i) PICK(aclDataType, 'n', a[i].integer)
+#define BOOL(i) PICK(bool, 'n', a[i].integer)
+#define I8(i) PICK(int8_t, 'n', a[i].integer)
+#define INT(i) PICK(int, 'n', a[i].integer)
+#define I64(i) PICK(int64_t, 'n', a[i].integer)
+#define F64(i) PICK(double, 'n', a[i].real)
+
+#define PICK(type, letter, value) type
+#define OPERATOR(name, ...)                                                                        \
+    typedef aclnnStatus name##_phase_one(__VA_ARGS__, uint64_t *, aclOpExecutor **);
+#include "operators.def"
+#undef OPERATOR
+#undef PICK
+
+#define PICK(type, letter, value) value
+#define OPERATOR(name, ...)                                                                        \
+    static aclnnStatus plan_##name(void *symbol, const argument *a, uint64_t *workspace_size,      \
+                                   aclOpExecutor **executor) {                                     \
+        return ((name##_phase_one *)symbol)(__VA_ARGS__, workspace_size, executor);                \
+    }
+#include "operators.def"
+#undef OPERATOR
+#undef PICK
+
+#define PICK(type, letter, value) letter
+#define OPERATOR(op, ...)                                                                          \
+    {.name = "aclnn" #op,                                                                          \
+     .plan_name = "aclnn" #op "GetWorkspaceSize",                                                  \
+     .kinds = {__VA_ARGS__},                                                                       \
+     .plan = plan_##op},
+static struct operator_entry {
+    const char *name, *plan_name;
+    char kinds[MAX_ARGUMENTS + 1];
+    plan_function *plan;
+    void *plan_symbol;
+    launch_function *launch;
+} operators[] = {
+#include "operators.def"
+};
+
+typedef struct {
+    const int64_t *next;
+    char *scratch;
+} reader;
+
+typedef struct {
+    int64_t rank, type, format, in_scratch, address, offset, storage;
+    int64_t shape_and_strides[];
+} tensor_words;
+
+/* NULL for none. */
+static const tensor_words *read_tensor(reader *from, char **data) {
+    if (*from->next == 0) {
+        from->next++;
+        return NULL;
+    }
+    const tensor_words *tensor = (const tensor_words *)from->next;
+    from->next = tensor->shape_and_strides + 2 * tensor->rank;
+    *data = tensor->in_scratch ? from->scratch + tensor->address : (char *)tensor->address;
+    return tensor;
+}
+
+static bool created(ggp_error *error, const char *call, const void *descriptor) {
+    if (descriptor) return true;
+    const char *text = aclGetRecentErrMsg();
+    return ggp_fail(error, GGP_FAILED, "%s failed: %s", call, text ? text : "CANN gave no reason");
+}
+
+static bool create_tensor(ggp_error *error, reader *from, void **descriptor) {
+    char *data;
+    const tensor_words *tensor = read_tensor(from, &data);
+    if (!tensor) return true;
+    const int64_t *shape = tensor->shape_and_strides, *strides = shape + tensor->rank;
+    *descriptor = aclCreateTensor(shape, tensor->rank, tensor->type, strides, tensor->offset,
+                                  tensor->format, &tensor->storage, 1, data);
+    return created(error, "aclCreateTensor", *descriptor);
+}
+
+/* The list owns its tensor from then on. */
+static bool create_list(ggp_error *error, reader *from, void **descriptor) {
+    void *only = NULL;
+    if (!create_tensor(error, from, &only)) return false;
+    *descriptor = aclCreateTensorList((const aclTensor *[]){only}, 1);
+    if (created(error, "aclCreateTensorList", *descriptor)) return true;
+    CHECK(aclDestroyTensor(only));
+    return false;
+}
+
+static bool create_argument(ggp_error *error, reader *from, char kind, argument *made) {
+    const int64_t *words = from->next;
+    made->pointer = NULL;
+    switch (kind) {
+    case 't':
+        return create_tensor(error, from, &made->pointer);
+    case 'l':
+        return create_list(error, from, &made->pointer);
+    case 's':
+        from->next += 2;
+        made->pointer = aclCreateScalar((void *)&words[1], words[0]);
+        return created(error, "aclCreateScalar", made->pointer);
+    case 'i':
+        from->next += 1 + words[0];
+        if (words[0] == 0) return true;
+        made->pointer = aclCreateIntArray(&words[1], words[0]);
+        return created(error, "aclCreateIntArray", made->pointer);
+    case 'x':
+        made->pointer = (void *)from->next++;
+        return true;
+    default:
+        made->integer = *from->next++;
+        return true;
+    }
+}
+
+static void destroy_argument(ggp_error *error, char kind, void *descriptor) {
+    if (!descriptor) return;
+    if (kind == 't') CHECK(aclDestroyTensor(descriptor));
+    if (kind == 'l') CHECK(aclDestroyTensorList(descriptor));
+    if (kind == 's') CHECK(aclDestroyScalar(descriptor));
+    if (kind == 'i') CHECK(aclDestroyIntArray(descriptor));
+}
+
+static void launch(ggp_error *error, const struct operator_entry *op, const argument *arguments,
+                   ggp_pool *pool, aclrtStream stream) {
+    uint64_t size = 0;
+    aclOpExecutor *executor = NULL;
+    if (!ggp_check(error, op->plan_name, op->plan(op->plan_symbol, arguments, &size, &executor)))
+        return;
+    /* Without a workspace the executor is lost: only launching it frees it. */
+    void *workspace = NULL;
+    if (size && !(workspace = ggp_pool_take(error, pool, size))) return;
+    ggp_check(error, op->name, op->launch(workspace, size, executor, stream));
+    if (workspace) ggp_pool_give(pool, workspace);
+}
+
+static void call_operator(ggp_error *error, reader *from, const struct operator_entry *op,
+                          ggp_pool *pool, aclrtStream stream) {
+    argument arguments[MAX_ARGUMENTS];
+    int count = 0;
+    while (op->kinds[count] && create_argument(error, from, op->kinds[count], &arguments[count]))
+        count++;
+    if (error->status == GGP_OK) launch(error, op, arguments, pool, stream);
+    while (count--) destroy_argument(error, op->kinds[count], arguments[count].pointer);
+}
+
+/* The arguments are a limit, contiguous I64 indices, and none or an I64 tensor of their shape. */
+static void check_indices(ggp_error *error, reader *from, aclrtStream stream) {
+    int64_t limit = *from->next++;
+    char *data = NULL, *lasts = NULL;
+    const tensor_words *indices = read_tensor(from, &data);
+    read_tensor(from, &lasts);
+    size_t count = indices->storage - indices->offset;
+    size_t row_length = indices->shape_and_strides[indices->rank - 1];
+    ggp_check_indices(error, stream, (int64_t *)data + indices->offset, count, row_length, limit,
+                      (int64_t *)lasts);
+}
+
+/* Look up the operator at `position`. Returns its name, or NULL past the table's end.
+   `*kinds` is NULL if this CANN lacks it. */
+GGP_EXPORT const char *ggp_cann_find_operator(size_t position, const char **kinds) {
+    if (position >= sizeof operators / sizeof *operators) return NULL;
+    struct operator_entry *op = &operators[position];
+    op->plan_symbol = ggp_find(op->plan_name);
+    op->launch = (launch_function *)ggp_find(op->name);
+    *kinds = op->plan_symbol && op->launch ? op->kinds : NULL;
+    return op->name;
+}
+
+/* Queue the calls in words [*position, end). On failure, *position is that of the failed call. */
+GGP_EXPORT bool ggp_cann_run(ggp_error *error, int device, aclrtStream stream, ggp_pool *pool,
+                             size_t scratch_size, const int64_t *words, size_t *position,
+                             size_t end) {
+    reader from = {.next = words + *position};
+    if (!ggp_bind(error, device)) return false;
+    if (scratch_size && !(from.scratch = ggp_pool_take(error, pool, scratch_size))) return false;
+    while (from.next < words + end && error->status == GGP_OK) {
+        *position = from.next - words;
+        int64_t code = *from.next++;
+        if (code == CHECK_INDICES)
+            check_indices(error, &from, stream);
+        else
+            call_operator(error, &from, &operators[code], pool, stream);
+    }
+    if (from.scratch) ggp_pool_give(pool, from.scratch);
+    return error->status == GGP_OK;
+}

@@ -1,0 +1,56 @@
+"""Turns an op into calls of CANN's operators, or says why it cannot."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import ggml_core as gg
+
+from . import attention, elementwise, movement, positions, products, reductions, rows, windows
+from .emitter import CHECK_INDICES, Call, Emitter, Refusal, require
+from .views import TYPES, Constant, Planes, Scratch, View, view_of
+
+__all__ = [
+    "CHECK_INDICES",
+    "TYPES",
+    "Call",
+    "Constant",
+    "Emitter",
+    "Refusal",
+    "Scratch",
+    "View",
+    "lower",
+]
+
+_FAMILIES = (attention, elementwise, movement, positions, products, reductions, rows, windows)
+_LOWERINGS = {name: each for family in _FAMILIES for name, each in family.LOWERINGS.items()}
+
+_AUXILIARY = {"Cast", "InplaceAdd", "InplaceCopy", "InplaceMaskedFillScalar", "InplaceMul"}
+
+
+@dataclass(frozen=True)
+class Step:
+    op: str
+    calls: Sequence[Call]
+
+    @property
+    def kernel(self) -> str:
+        """The last operator, but for those that only finish off its result."""
+        names = [name for name, _ in self.calls]
+        return "aclnn" + ([name for name in names if name not in _AUXILIARY] or names)[-1]
+
+
+def lower(e: Emitter, op: gg.Op) -> Step:
+    """Add `op` to the emitter's program. Raises `Refusal`."""
+    require(op.name in _LOWERINGS, f"no CANN operator for {op.name}")
+    out, *inputs = (each and _operand(e, each) for each in (op.output, *op.inputs))
+    with e.scope():
+        _LOWERINGS[op.name](e, out, *inputs, **op.params)
+    return Step(op.name, e.finish_op(op.output.slot))
+
+
+def _operand(e: Emitter, operand: gg.Operand) -> View | Planes:
+    dtype = operand.dtype.name
+    require(dtype in (*TYPES, *Planes.DTYPES), f"CANN's operators do not read {dtype}")
+    require(dtype != "bf16" or not e.chip.is_310p, f"the {e.chip} has no bf16")
+    require(0 not in operand.shape, "CANN's operators do not take empty tensors")
+    return view_of(operand)

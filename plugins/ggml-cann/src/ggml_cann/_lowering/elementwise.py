@@ -1,0 +1,109 @@
+import math
+from collections.abc import Callable
+
+from .emitter import Emitter, Lowerings, in_f32
+from .views import View, tiled
+
+# A whole number of turns that is below 65504, where the 310P's sines and cosines end.
+_PERIOD = 8192 * math.tau
+
+
+def _unary(operator: str, *settings: float) -> Callable[..., None]:
+    def lowering(e: Emitter, out: View, x: View) -> None:
+        e.call(operator, x, *settings, out)
+
+    return lowering
+
+
+def _binary(operator: str, *settings: float) -> Callable[..., None]:
+    def lowering(e: Emitter, out: View, a: View, b: View) -> None:
+        b, a, out = tiled(b, a, out)
+        e.call(operator, a, b, *settings, out)
+
+    return lowering
+
+
+def wrapped(e: Emitter, angles: View) -> View:
+    """Equivalent angles that the chip's Sin and Cos can take."""
+    if not e.chip.is_310p:
+        return angles
+    periods = e.converted(e.converted(e.apply("Muls", angles, 1 / _PERIOD), "i32"))
+    return e.apply("Sub", angles, periods, _PERIOD)
+
+
+def sin(e: Emitter, out: View, x: View) -> None:
+    e.call("Sin", wrapped(e, x), out)
+
+
+def cos(e: Emitter, out: View, x: View) -> None:
+    e.call("Cos", wrapped(e, x), out)
+
+
+def sqr(e: Emitter, out: View, x: View) -> None:
+    e.call("Mul", x, x, out)
+
+
+def gelu_quick(e: Emitter, out: View, x: View) -> None:
+    e.call("Mul", x, e.apply("Sigmoid", e.apply("Muls", x, 1.702)), out)
+
+
+def leaky_relu(e: Emitter, out: View, x: View, negative_slope: float) -> None:
+    e.call("LeakyRelu", x, negative_slope, out)
+
+
+def scale(e: Emitter, out: View, x: View, factor: float) -> None:
+    e.call("Muls", x, factor, out)
+
+
+def clamp(e: Emitter, out: View, x: View, low: float, high: float) -> None:
+    e.call("Clamp", x, low, high, out)
+
+
+def swiglu(e: Emitter, out: View, gate: View, up: View | None) -> None:
+    if up is None:
+        half = out.shape[-1]
+        gate, up = gate[..., :half], gate[..., half:]
+    e.call("Silu", gate, out)
+    e.call("InplaceMul", out, up)
+
+
+def acc(e: Emitter, out: View, a: View, b: View, offset: tuple[int, ...]) -> None:
+    b = b.ranked(len(a.shape))
+    box = tuple(slice(start, start + n) for start, n in zip(offset, b.shape, strict=True))
+    e.copy(out, a)
+    e.call("InplaceAdd", out[box], b, 1.0)
+
+
+_LOWERINGS: Lowerings = {
+    "add": _binary("Add", 1.0),
+    "add1": _binary("Add", 1.0),
+    "sub": _binary("Sub", 1.0),
+    "mul": _binary("Mul"),
+    "div": _binary("Div"),
+    "abs": _unary("Abs"),
+    "neg": _unary("Neg"),
+    "sgn": _unary("Sign"),
+    "step": _unary("GtScalar", 0.0),
+    "exp": _unary("Exp"),
+    "log": _unary("Log"),
+    "sqrt": _unary("Sqrt"),
+    "tanh": _unary("Tanh"),
+    "relu": _unary("Relu"),
+    "elu": _unary("Elu", 1.0, 1.0, 1.0),
+    "sigmoid": _unary("Sigmoid"),
+    "silu": _unary("Silu"),
+    "hardsigmoid": _unary("Hardsigmoid"),
+    "hardswish": _unary("Hardswish"),
+    "gelu": _unary("GeluV2", 1),
+    "gelu_erf": _unary("GeluV2", 0),
+    "gelu_quick": gelu_quick,
+    "sin": sin,
+    "cos": cos,
+    "sqr": sqr,
+    "leaky_relu": leaky_relu,
+    "scale": scale,
+    "clamp": clamp,
+    "swiglu": swiglu,
+    "acc": acc,
+}
+LOWERINGS: Lowerings = {name: in_f32(lowering) for name, lowering in _LOWERINGS.items()}

@@ -1,0 +1,70 @@
+"""Matrix products."""
+
+import numpy as np
+
+from .emitter import Emitter, Lowerings, require
+from .rows import checked, select
+from .views import Planes, View
+
+# The operators' cubeMathType: the precision in which they multiply F32.
+KEEP_TYPE = 0
+_THROUGH_F16 = 2
+
+_MAX_QUANTIZED_LENGTH = 65535
+_QUANTIZED_ROWS_PER_CALL = 65504  # a multiple of 32, so that each piece stays aligned
+_GROUP_SIZE = 32
+
+
+def mul_mat(e: Emitter, out: View, weights: View | Planes, x: View) -> None:
+    weights, x = weights.ranked(), x.ranked()
+    batches, heads, width, length = weights.shape
+    # Rows of x that meet the same matrix become one matrix: (batches, repeats, heads, rows, K).
+    repeats = x.shape[0] // batches if heads > 1 else 1
+    operand_type = {"bf16": "bf16", "q4_0": "f16", "q8_0": "f16"}.get(weights.dtype, "f32")
+    x = e.dense(x, operand_type).reshape(batches, repeats, heads, -1, length)
+    out = out.reshape(*x.shape[:-1], width)
+    if isinstance(weights, View):
+        _float_product(e, out, weights[:, None], x)
+        return
+    for batch, repeat, head in np.ndindex(x.shape[:3]):
+        with e.scope():
+            part = (batch, repeat, head)
+            _quantized_product(e, out[part], weights[batch, head], x[part])
+
+
+def _float_product(e: Emitter, out: View, weights: View, x: View) -> None:
+    # Widening F16 weights would cost more than the product; ggml, too, narrows x instead.
+    precision = _THROUGH_F16 if weights.dtype == "f16" or e.chip.is_310p else KEEP_TYPE
+    with e.result(out, x.dtype) as y:
+        if x.shape[:3] == (1, 1, 1):
+            e.call("Mm", x.ranked(2), weights.ranked(2).swapaxes(), y.ranked(2), precision)
+        else:
+            e.call("Matmul", x, weights.swapaxes(), y, precision)
+
+
+def _quantized_product(e: Emitter, out: View, weights: Planes, x: View) -> None:
+    width, length = weights.shape
+    require(not e.chip.is_310p, f"the {e.chip} has no product for {weights.dtype} weights")
+    require(
+        length <= _MAX_QUANTIZED_LENGTH,
+        f"the quantized product takes rows of at most {_MAX_QUANTIZED_LENGTH} values",
+    )
+    weights = weights.map(e.dense)
+    codes = weights.codes.reinterpret("i4" if weights.dtype == "q4_0" else "i8")
+    group_size = _GROUP_SIZE if length > _GROUP_SIZE else 0  # 0: a row is one group
+    for start in range(0, width, _QUANTIZED_ROWS_PER_CALL):
+        rows = slice(start, start + _QUANTIZED_ROWS_PER_CALL)
+        with e.scope(), e.result(out[:, rows], "f16") as y:
+            planes = (codes[rows].swapaxes(), weights.scales[rows].swapaxes())
+            e.call("WeightQuantBatchMatmulV2", x, *planes, None, None, None, None, group_size, y)
+
+
+def mul_mat_id(e: Emitter, out: View, experts: View | Planes, x: View, ids: View) -> None:
+    ids = e.once(checked, ids, experts.shape[0])
+    x = x.broadcast_to((*ids.shape, x.shape[-1]))
+    for token in range(ids.shape[0]):
+        with e.scope():
+            mul_mat(e, out[token, :, None], select(e, experts, ids[token]), x[token, :, None])
+
+
+LOWERINGS: Lowerings = {"mul_mat": mul_mat, "mul_mat_id": mul_mat_id}

@@ -1,0 +1,57 @@
+"""Reading and writing rows by index."""
+
+import numpy as np
+
+from .emitter import CHECK_INDICES, Emitter, Lowerings, Refusal
+from .movement import CANNOT_QUANTIZE, cast
+from .views import Planes, View
+
+
+def checked(e: Emitter, indices: View, limit: int) -> View:
+    """The indices, of which the program has made sure that they lie below `limit`."""
+    indices = e.dense(indices, "i64")
+    e.call(CHECK_INDICES, limit, indices, None)
+    return indices
+
+
+def _checked_with_lasts(e: Emitter, indices: View, limit: int) -> tuple[View, View]:
+    indices, lasts = e.dense(indices, "i64"), e.temporary(indices.shape, "i64")
+    e.call(CHECK_INDICES, limit, indices, lasts)
+    return indices, lasts
+
+
+def select(e: Emitter, table: View | Planes, indices: View) -> View | Planes:
+    """`table[indices]`, for 1-D indices."""
+
+    def gather(x: View) -> View:
+        return e.apply("IndexSelect", x, 0, indices, shape=(indices.size, *x.shape[1:]))
+
+    return gather(table) if isinstance(table, View) else table.map(gather)
+
+
+def get_rows(e: Emitter, out: View, table: View | Planes, indices: View) -> None:
+    table, out = table.ranked(), out.ranked()
+    indices = e.once(checked, indices.ranked(3), table.shape[2])
+    for matrix in np.ndindex(table.shape[:2]):
+        with e.scope():
+            cast(e, out[matrix], select(e, table[matrix], indices[matrix]))
+
+
+def set_rows(e: Emitter, out: object, table: View | Planes, rows: View, indices: View) -> None:
+    if isinstance(table, Planes):
+        raise Refusal(CANNOT_QUANTIZE)
+    table, rows = table.ranked(), rows.ranked()
+    indices, lasts = e.once(_checked_with_lasts, indices.ranked(3), table.shape[2])
+    for batch, head in np.ndindex(table.shape[:2]):
+        matrix, tile = table[batch, head], (batch % indices.shape[0], head % indices.shape[1])
+        with e.scope():
+            new = e.converted(rows[batch, head], table.dtype)
+            if new.shape[0] > 1:  # rows with one index become equal, so that any may win
+                new = e.apply("IndexSelect", new, 0, lasts[tile])
+            target = e.dense(matrix)
+            e.call("InplaceIndexCopy", target, 0, indices[tile], new)
+            if not matrix.contiguous:
+                e.copy(matrix, target)
+
+
+LOWERINGS: Lowerings = {"get_rows": get_rows, "set_rows": set_rows}

@@ -1,0 +1,90 @@
+"""Ops that were lowered once, and run in one call into the shim."""
+
+import bisect
+import collections
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+import ggml_core as gg
+
+from ._encoding import Encoder
+from ._lowering import Emitter, Refusal, lower
+from ._memory import CannMemory
+from ._native import call, ffi, lib
+from ._stream import Stream
+from ._toolkit import Toolkit
+
+
+class CannProgram(gg.Program):
+    def __init__(
+        self,
+        toolkit: Toolkit,
+        stream: Stream,
+        memory: CannMemory,
+        ops: Sequence[gg.Op],
+        *,
+        profile: bool,
+    ) -> None:
+        self._stream = stream
+        self._profile = profile
+        self._seconds: dict[tuple[str, str], float] = collections.defaultdict(float)
+
+        emitter = Emitter(toolkit)
+        try:
+            steps = [lower(emitter, op) for op in ops]
+        except Refusal as refusal:
+            raise gg.UnsupportedError(f"{stream.card.name}: {refusal}") from None
+        self._scratch_size = emitter.scratch_size
+        self._names = [(step.op, step.kernel) for step in steps]
+
+        constants = _upload(memory, emitter.constants)
+        encoder = Encoder(toolkit, constants.address)
+        self._starts = [0]
+        for step in steps:
+            encoder.add(step.calls)
+            self._starts.append(len(encoder.words))
+        self._words = ffi.from_buffer("int64_t[]", encoder.words)
+
+        slots = {each.slot for op in ops for each in (*op.operands, op.output)}
+        self._buffers = {constants, *(slot.live_buffer() for slot in slots)}
+
+    def run(self) -> None:
+        if any(buffer.freed for buffer in self._buffers):
+            raise gg.FreedError(
+                f"{self._stream.card.name}: a tensor of this program was freed; create it again"
+            )
+        if not self._profile:
+            self._queue(0, self._starts[-1])
+            return
+        self._stream.synchronize()
+        for name, start, end in zip(self._names, self._starts, self._starts[1:], strict=False):
+            began = time.perf_counter()
+            self._queue(start, end)
+            self._stream.synchronize()
+            self._seconds[name] += time.perf_counter() - began
+
+    def timings(self) -> Sequence[gg.Timing]:
+        timings = [gg.Timing(*name, seconds) for name, seconds in self._seconds.items()]
+        self._seconds.clear()
+        return timings
+
+    def _queue(self, start: int, end: int) -> None:
+        if start == end:
+            return
+        stream, position = self._stream, ffi.new("size_t *", start)
+
+        def where() -> str:
+            op, _ = self._names[bisect.bisect(self._starts, position[0]) - 1]
+            return f"{stream.card.name}: {op}: "
+
+        arguments = (stream.handle, stream.pool, self._scratch_size, self._words, position, end)
+        call(lib.ggp_cann_run, stream.card.index, *arguments, where=where)
+
+
+def _upload(memory: CannMemory, data: bytearray) -> gg.Buffer:
+    buffer = memory.allocate(len(data))
+    slot = gg.Slot(gg.dtype("i8"), (len(data),), memory, buffer=buffer)
+    slot.write(np.frombuffer(data, np.uint8))
+    return buffer

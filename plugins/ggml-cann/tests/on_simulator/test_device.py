@@ -1,0 +1,111 @@
+import numpy as np
+import pytest
+
+import acl_simulator
+import ggml_core as gg
+
+
+def op_on(npu, name, rows):
+    operand = gg.Operand.whole(gg.Slot(gg.dtype("f32"), (rows, 8), npu.memory))
+    return gg.Op(name, (operand,), operand, {})
+
+
+def test_what_it_says_of_itself(npu):
+    (plugin,) = [each for each in gg.plugins() if each.name == "cann"]
+    assert plugin.extras["guid"].bytes.hex() == "a194afacbd4f4734be1a9e711f9eed64"
+    assert "simulated" in plugin.summary
+    assert "simulated" in npu.description
+    assert (npu.kind, npu.capabilities) == ("gpu", {"async", "events"})
+    assert npu.memory.capacity()[1] == 1 << 30
+    assert npu.reads(npu.memory)
+    assert not npu.reads(gg.device("cann:1").memory)
+    assert not npu.reads(gg.buffer_type("CANN_Host"))
+
+
+def test_it_offloads_32_rows_but_never_get_rows(npu):
+    assert npu.offloads(op_on(npu, "mul_mat", 32))
+    assert not npu.offloads(op_on(npu, "mul_mat", 31))
+    assert not npu.offloads(op_on(npu, "get_rows", 64))
+
+
+def test_an_unknown_op_is_refused(npu):
+    assert npu.supports(op_on(npu, "fft", 1)).reason == "no CANN operator for fft"
+
+
+def test_the_last_quantized_row_is_padded_with_zeros(npu, normal):
+    slot = gg.Slot(gg.dtype("q8_0"), (2, 96), npu.memory)
+    slot.buffer = npu.memory.allocate(slot.size)
+    slot.buffer.clear(0xFF)
+    slot.write(slot.dtype.encode(normal(2, 96)).ravel())
+    whole = gg.Slot(gg.dtype("i8"), (slot.size,), npu.memory, buffer=slot.buffer).read()
+    padding = (512 - 96) // 32 * 34
+    assert not whole[slot.nbytes :][:padding].any()
+    assert whole[slot.nbytes + padding :].all()
+    assert slot.size % 128 == 0
+
+
+def test_pinned_memory_and_its_fallbacks(npu, live, monkeypatch, caplog):
+    buffers = [npu.host_memory.allocate(100)]
+    assert live() == {"pinned": 1}
+    with acl_simulator.fail("aclrtMallocHost"):
+        buffers.append(npu.host_memory.allocate(100))
+    assert "using ordinary memory" in caplog.text
+    monkeypatch.setenv("GGML_CANN_NO_PINNED", "1")
+    buffers.append(npu.host_memory.allocate(100))
+    assert live() == {"pinned": 1}
+    assert [(str(each.memory), each.host_bytes().size) for each in buffers] == [
+        ("CANN_Host", 100)
+    ] * 3
+    buffers.clear()
+    assert live() == {}
+
+
+def test_copies_through_pinned_memory_are_only_queued(npu, live):
+    first, second = (
+        gg.Slot(gg.dtype("i8"), (64,), npu.memory, buffer=npu.memory.allocate(128))
+        for _ in range(2)
+    )
+    backend = npu.open_backend(gg.BackendOptions())
+    data, out = (npu.host_memory.allocate(64).host_bytes() for _ in range(2))
+    data[:] = range(64)
+    backend.write(first, data)
+    backend.copy(second, first)
+    backend.read(second, out)
+    del data
+    assert live().items() >= {"queued": 3, "pinned": 2}.items()
+    backend.synchronize()
+    assert out.tolist() == list(range(64))
+    assert live()["pinned"] == 1
+
+
+@pytest.mark.parametrize("pinning", [True, False])
+def test_queued_writes_may_outgrow_the_staging_area(npu, rng, monkeypatch, pinning):
+    if not pinning:
+        monkeypatch.setenv("GGML_CANN_NO_PINNED", "1")
+    data = rng.integers(256, size=12 << 20, dtype=np.uint8)
+    slot = gg.Slot(gg.dtype("i8"), data.shape, npu.memory, buffer=npu.memory.allocate(data.size))
+    backend = npu.open_backend(gg.BackendOptions())
+    for start, end in ((0, 3), (3, 6), (6, 7), (7, 12)):
+        backend.write(slot, data[start << 20 : end << 20], start << 20)
+    backend.synchronize()
+    assert np.array_equal(slot.read(), data)
+
+
+def test_a_step_allocates_nothing_and_shares_tables_between_ops(npu, normal):
+    x, positions = gg.tensor(normal(2, 2, 16), device=npu), gg.tensor(np.int32([1, 2]), device=npu)
+    step = gg.compile(lambda: gg.ops.rope(gg.ops.rope(x, positions), positions))
+    out = np.empty(x.shape, np.float32)
+    step(out=out)
+    with acl_simulator.record() as calls:
+        step(out=out)
+    names = [call.name for call in calls]
+    assert names.count("aclnnCos") == 1
+    assert not [name for name in names if "Malloc" in name]
+
+
+def test_profiling_names_each_kernel(npu, normal):
+    x = gg.tensor(normal(4, 16), device=npu)
+    step = gg.compile(lambda: gg.ops.silu(gg.ops.mul_mat(x, x)), profile=True)
+    step()
+    kernels = {(each.op, each.kernel) for each in step.timings()}
+    assert kernels == {("mul_mat", "aclnnMm"), ("silu", "aclnnSilu")}

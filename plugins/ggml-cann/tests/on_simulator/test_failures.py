@@ -1,0 +1,132 @@
+"""Whichever call to the vendor fails, there is an exception, no leak, and a way on."""
+
+import numpy as np
+import pytest
+
+import acl_simulator
+import ggml_core as gg
+
+# Failures that have a way round: no virtual memory, and ordinary memory for pinned.
+RECOVERED = ("aclrtMemGetAllocationGranularity", "aclrtMallocHost")
+
+
+def short_run(npu):
+    """Uses every kind of handle and descriptor, and releases them all."""
+    shapes = {
+        "x": (1, 2, 16),
+        "kv": (1, 4, 16),
+        "y": (2, 1, 16),
+        "sums": (2, 1, 1),
+        "out": (2, 1, 1),
+    }
+    slots = {
+        name: gg.Slot(
+            gg.dtype("f16" if name == "kv" else "f32"), shape, npu.memory, offset=at * 512
+        )
+        for at, (name, shape) in enumerate(shapes.items())
+    }
+    buffer = npu.memory.allocate(4096)
+    buffer.clear()
+    for slot in slots.values():
+        slot.buffer = buffer
+    x, kv, y, sums, out = map(gg.Operand.whole, slots.values())
+    plain = {"scale": 1.0, "max_bias": 0.0, "logit_softcap": 0.0}
+    backend = npu.open_backend(gg.BackendOptions())
+    program = backend.prepare(
+        [
+            gg.Op("flash_attn_ext", (x, kv, kv, None, None), y, plain),
+            gg.Op("sum_rows", (y,), sums, {}),
+            gg.Op("scale", (sums,), out, {"factor": 2.0}),
+        ]
+    )
+    backend.write(kv.slot, np.ones(64, np.float16).view(np.uint8))
+    program.run()
+    backend.wait(backend.record())
+    backend.synchronize()
+    return out.numpy().ravel().tolist()
+
+
+def test_each_call_fails_in_turn(npu, pool, live):
+    witness = npu.open_backend(gg.BackendOptions())
+    with acl_simulator.record() as calls:
+        assert short_run(npu) == [32, 32]
+    expected = live()
+    assert expected == {"streams": 1}
+
+    for nth, call in enumerate(calls, 1):
+        errors = []
+        try:
+            with acl_simulator.fail(nth=nth, code=507000):
+                assert short_run(npu) == [32, 32]
+        except gg.GgmlError as error:
+            errors.append(str(error))
+        left = live()
+        try:
+            witness.synchronize()  # a failure while releasing comes out here
+        except gg.GgmlError as error:
+            errors.append(str(error))
+
+        recovered = any(each.name in RECOVERED for each in calls[nth - 1 : nth + 1])
+        assert errors or recovered, call
+        assert all("cann:0" in each and call.name in each for each in errors), (call, errors)
+        if left != expected:  # nothing can free an executor whose workspace could not be had
+            before = [each.name for each in calls[: nth - 1] if each.name.startswith("aclnn")]
+            assert before[-1].endswith("GetWorkspaceSize"), (call, left)
+            expected = expected | {"executors": expected.get("executors", 0) + 1}
+            assert left == expected, call
+    assert short_run(npu) == [32, 32]
+
+
+def test_an_error_names_device_op_call_and_the_vendors_text(npu):
+    x = gg.tensor(np.ones(4, np.float32), device="cann:1")
+    with (
+        acl_simulator.record() as calls,
+        acl_simulator.fail("aclnnExpGetWorkspaceSize", code=161002),
+        pytest.raises(gg.BackendError) as caught,
+    ):
+        gg.ops.exp(-x).numpy()
+    (text,) = [call.error for call in calls if call.error]
+    assert str(caught.value).startswith(
+        "cann:1: exp: aclnnExpGetWorkspaceSize failed with code 161002"
+    )
+    assert text in str(caught.value)
+
+
+def test_a_kernel_fault_is_raised_and_the_next_step_works(layers):
+    step = layers("cann:0")
+    want = step()
+    with acl_simulator.fail("kernel", nth=8), pytest.raises(gg.BackendError, match="507015"):
+        step()
+    np.testing.assert_array_equal(step(), want)
+
+
+def test_a_kernel_fault_is_not_lost_to_a_finalizer(npu):
+    x, y = (
+        gg.Slot(gg.dtype("f32"), (4,), npu.memory, buffer=npu.memory.allocate(128)) for _ in "xy"
+    )
+    bystander = npu.memory.allocate(1)
+    backend = npu.open_backend(gg.BackendOptions())
+    program = backend.prepare([gg.Op("neg", (gg.Operand.whole(x),), gg.Operand.whole(y), {})])
+    with acl_simulator.fail("kernel"):
+        program.run()
+        del bystander
+    with pytest.raises(gg.BackendError, match="507015"):
+        backend.synchronize()
+
+
+@pytest.mark.parametrize("index", [-1, 4])
+def test_a_stray_index_is_refused_before_anything_is_written(npu, index):
+    table = gg.zeros((4, 8), device=npu)
+    step = gg.compile(lambda rows, at: gg.ops.set_rows(table, rows, at), strict=True)
+    with pytest.raises(gg.IndexRangeError, match=f"set_rows: index {index} is outside 0 to 3"):
+        step(np.ones((2, 8), np.float32), gg.tensor(np.int32([0, index]), device=npu))
+    assert not table.numpy().any()
+
+
+def test_a_program_does_not_run_on_freed_memory(npu):
+    x = gg.tensor(np.ones(4, np.float32), device=npu)
+    step = gg.compile(lambda: -x)
+    step()
+    x.free()
+    with pytest.raises(gg.FreedError):
+        step()

@@ -1,0 +1,102 @@
+"""The plugin on each kind of simulated machine."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+from support.ascend import simulated
+from support.system import run
+
+import acl_simulator
+
+SUITE = Path(__file__).parent / "on_simulator"
+POOLS = {
+    "virtual memory": {},
+    "priority queue": {"GGML_CANN_DISABLE_VMM_POOL": 1, "GGML_CANN_ENABLE_BUF_PRIO_POOL": 1},
+    "slots": {"GGML_CANN_DISABLE_VMM_POOL": 1},
+}
+STATUS = """
+import json, numpy, ggml_core as gg
+(cann,) = [each for each in gg.plugins() if each.name == "cann"]
+y = gg.ops.neg(numpy.ones(2, "float32"))
+print(json.dumps([cann.status, cann.reason, cann.fix, str(y.device), y.numpy().tolist()]))
+"""
+
+
+def status(done):
+    """The plugin's status, reason and fix, once other devices have shown that they still work."""
+    *answer, default_device, values = json.loads(done.stdout)
+    assert not default_device.startswith("cann")
+    assert values == [-1, -1]
+    return answer
+
+
+@pytest.mark.parametrize("chip", ["910B", "310P"])
+def test_suite(chip):
+    simulated("-m", "pytest", "-q", SUITE, chip=chip, devices=2, memory=1 << 30)
+
+
+def test_suite_on_a_sparse_machine():
+    missing = ["Tanh", "FusedInferAttentionScoreV2", "RotaryPositionEmbedding"]
+    machine = {"vmm": False, "peer_access": False, "libraries": "new", "missing": missing}
+    simulated("-m", "pytest", "-q", SUITE / "sparse_machine.py", devices=2, **machine)
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("chip", ["910B", "310P"])
+@pytest.mark.parametrize("pool", POOLS)
+def test_conformance(chip, pool):
+    done = simulated("-m", "ggml_core", "check", "cann:0", chip=chip, devices=2, env=POOLS[pool])
+    assert " 0 failed" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("machine", "reason"),
+    [
+        ({"devices": 0}, "no Ascend card"),
+        ({"chip": "910"}, "Ascend910 (simulated) is not supported"),
+        ({"chip": None}, "does not name the chip"),
+    ],
+)
+def test_case_14_an_unexpected_machine_is_reported(machine, reason):
+    state, said, fix = status(simulated("-c", STATUS, **machine))
+    assert state == "unavailable"
+    assert reason in said
+    assert fix
+
+
+def test_case_14_a_missing_symbol_is_named(tmp_path):
+    (tmp_path / "lib64").mkdir()
+    for name in ("ascendcl", "nnopbase", "opapi"):
+        library = tmp_path / f"lib64/lib{name}.so"
+        run(["cc", "-shared", "-xc", "-", "-o", library], input="int nothing;")
+    done = run([sys.executable, "-c", STATUS], env={"ASCEND_TOOLKIT_HOME": tmp_path})
+    assert status(done)[:2] == ["unavailable", "CANN's libraries lack aclCreateTensor"]
+
+
+def test_without_the_toolkit_it_says_what_to_do():
+    env = {"ASCEND_TOOLKIT_HOME": "", "LD_LIBRARY_PATH": ""}
+    state, reason, fix = status(run([sys.executable, "-c", STATUS], env=env))
+    assert state == "unavailable"
+    assert "libascendcl.so" in reason
+    assert "set_env.sh" in fix
+
+
+@pytest.mark.parametrize("unset", ["ASCEND_TOOLKIT_HOME", "LD_LIBRARY_PATH"])
+def test_either_variable_finds_the_libraries(unset):
+    assert status(simulated("-c", STATUS, env={unset: ""}))[0] == "ok"
+
+
+def test_another_library_may_have_started_cann():
+    library = Path(acl_simulator.environment()["ASCEND_TOOLKIT_HOME"], "lib64/libascendcl.so")
+    start = f"import ctypes; assert ctypes.CDLL({str(library)!r}).aclInit(None) == 0"
+    assert status(simulated("-c", start + STATUS))[0] == "ok"
+
+
+@pytest.mark.parametrize("call", ["aclInit", "aclrtGetDeviceCount", "aclrtGetVersion"])
+def test_a_failed_start_is_reported(call):
+    start = f"import acl_simulator; failing = acl_simulator.fail({call!r}); failing.__enter__()"
+    state, reason, _ = status(simulated("-c", start + STATUS))
+    assert state == "unavailable"
+    assert call in reason
