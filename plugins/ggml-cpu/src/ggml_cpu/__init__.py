@@ -2,12 +2,18 @@
 
 import ggml_core as gg
 
+from ._matmul import REPACK
 from .device import CpuDevice
 
-__all__ = ["ggml_registry"]
+__all__ = ["ggml_buffer_types", "ggml_registry"]
 
 
 @gg.hookimpl
 def ggml_registry() -> gg.Registry:
     device = CpuDevice()
     return gg.Registry(contract=1, devices=[device], summary=device.description)
+
+
+@gg.hookimpl
+def ggml_buffer_types() -> list[gg.BufferType]:
+    return [REPACK]

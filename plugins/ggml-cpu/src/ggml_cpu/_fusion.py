@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import ggml_core as gg
 
 from ._kernels import kernel_for
+from ._matmul import fuse_products
 from ._rope import emit_rope
 from ._run import Call, Run
 
@@ -12,6 +13,8 @@ Rule = Callable[[Run, int], int]
 """Emits calls for ops from the given index on, and returns how many it took: 0 if none."""
 
 RULES: Mapping[str, Sequence[Rule]] = {
+    "mul_mat": [fuse_products],
+    "rms_norm": [fuse_products],
     "rope": [emit_rope],
 }
 """By the name of the first op, in the order that they are tried."""

@@ -4,11 +4,13 @@ from collections.abc import Mapping, Sequence
 
 import ggml_core as gg
 
+from ._matmul import PRODUCT
 from ._ops import KERNELS
 from ._rope import ROPE
 
 BUILT_IN: Mapping[str, Sequence[gg.Kernel]] = {
     **KERNELS,
+    "mul_mat": [PRODUCT, *KERNELS["mul_mat"]],
     "rope": [ROPE],
 }
 """Kernels for plain tensors by op, best first."""

@@ -1,0 +1,108 @@
+/* Packing and unpacking panels, and get_rows on a packed table. */
+#include "panel.h"
+
+#include "rows.h"
+
+/* Bytes of the unit that starts at `position` of a block. */
+static int64_t unit_size(const panel_format *format, int64_t position) {
+    return position == format->short_unit && format->block_bytes % 4 ? format->block_bytes % 4 : 4;
+}
+
+/* Copies a row into its places in a panel, or back out of them. */
+static void move_row(const panel_format *format, const uint8_t *source, uint8_t *target,
+                     int64_t row, int64_t bytes, bool packing) {
+    for (int64_t at = 0, size; at < bytes; at += size) {
+        size = unit_size(format, at % format->block_bytes);
+        int64_t packed = at * PANEL_ROWS + row * size;
+        memcpy(target + (packing ? packed : at), source + (packing ? at : packed),
+               (size_t)min64(size, bytes - at));
+    }
+}
+
+/* At least four words of each row. The last four may overlap those before them. */
+ALWAYS_INLINE void pack_words(const uint8_t *rows, int64_t stride, int64_t bytes, uint8_t *panel) {
+    for (int64_t next = 0; next < bytes; next += 16) {
+        int64_t at = min64(next, bytes - 16);
+        for (int v = 0; v < VECTORS; v++) {
+            vu words[4];
+            transpose(rows + v * LANES * stride + at, stride, words);
+            for (int i = 0; i < 4; i++)
+                memcpy(panel + (at + 4 * i) * PANEL_ROWS + v * sizeof(vu), &words[i], sizeof(vu));
+        }
+    }
+}
+
+ALWAYS_INLINE void pack_blocks(const panel_format *format, const uint8_t *rows, int64_t stride,
+                               int64_t bytes, uint8_t *panel, size_t short_size) {
+    const int64_t step = format->block_bytes, unit = format->short_unit;
+    const int64_t words = unit ? 0 : short_size;
+    for (; bytes > 0; bytes -= step, rows += step, panel += step * PANEL_ROWS) {
+        for (int r = 0; r < PANEL_ROWS; r++)
+            memcpy(panel + unit * PANEL_ROWS + r * short_size, rows + r * stride + unit,
+                   short_size);
+        pack_words(rows + words, stride, step - short_size, panel + words * PANEL_ROWS);
+    }
+}
+
+void pack_panel(const panel_format *format, const uint8_t *rows, int64_t stride, int64_t n_rows,
+                int64_t bytes, uint8_t *panel) {
+    if (n_rows < PANEL_ROWS || bytes < 16 || bytes % format->block_bytes) {
+        memset(panel, 0, (size_t)(round_up(bytes, format->block_bytes) * PANEL_ROWS));
+        for (int r = 0; r < n_rows; r++) move_row(format, rows + r * stride, panel, r, bytes, true);
+    } else if (format->block_bytes % 4 == 1) {
+        pack_blocks(format, rows, stride, bytes, panel, 1);
+    } else if (format->block_bytes % 4 == 2) {
+        pack_blocks(format, rows, stride, bytes, panel, 2);
+    } else {
+        pack_words(rows, stride, bytes, panel);
+    }
+}
+
+/* One row of a packed matrix of `n_rows`, as the file has it. */
+static void restore_row(int64_t type, const uint8_t *packed, int64_t n_rows, int64_t bytes,
+                        int64_t row, uint8_t *target) {
+    int64_t first = row - row % PANEL_ROWS;
+    if (first + PANEL_ROWS > n_rows)
+        memcpy(target, packed + row * bytes, (size_t)bytes);
+    else
+        move_row(format_of(type), packed + first * bytes, target, row - first, bytes, false);
+}
+
+/* `bytes` is the size of a row: whole blocks, or whole words in a float type. */
+GGP_EXPORT void ggp_pack(int64_t type, int64_t n_rows, int64_t bytes, const uint8_t *source,
+                         uint8_t *target) {
+    int64_t at = 0;
+    for (; n_rows >= PANEL_ROWS; n_rows -= PANEL_ROWS, at += PANEL_ROWS * bytes)
+        pack_panel(format_of(type), source + at, bytes, PANEL_ROWS, bytes, target + at);
+    memcpy(target + at, source + at, (size_t)(n_rows * bytes));
+}
+
+GGP_EXPORT void ggp_unpack(int64_t type, int64_t n_rows, int64_t bytes, const uint8_t *source,
+                           uint8_t *target) {
+    for (int64_t row = 0; row < n_rows; row++)
+        restore_row(type, source, n_rows, bytes, row, target + row * bytes);
+}
+
+static size_t table_row_bytes(const ggp_args *args) {
+    return (size_t)row_bytes(args->inputs[0].type, args->inputs[0].shape[3]);
+}
+
+static int64_t lookup_chunks(const ggp_args *args) {
+    return count_chunks(row_count(args->output), args->output->shape[3]);
+}
+
+static ggp_status look_up_rows(const ggp_args *args, int64_t chunk) {
+    const ggp_tensor *table = &args->inputs[0], *index = &args->inputs[1], *out = args->output;
+    range rows = chunk_items(row_count(out), out->shape[3], chunk);
+    for (int64_t i = rows.begin; i < rows.end; i++) {
+        int64_t row = read_integer(index->type, (char *)index->data + i * index->strides[3]);
+        if (row < 0 || row >= table->shape[2]) return GGP_BAD_INDEX;
+        restore_row(table->type, table->data, table->shape[2], (int64_t)table_row_bytes(args), row,
+                    args->thread_scratch);
+        decode_row(table->type, args->thread_scratch, (float *)nth_row(out, i), out->shape[3]);
+    }
+    return GGP_OK;
+}
+
+KERNEL(get_packed_rows, .thread_scratch_size = table_row_bytes,
+       .phases = {{lookup_chunks, look_up_rows}});

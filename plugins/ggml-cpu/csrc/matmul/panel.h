@@ -1,0 +1,85 @@
+/* Weights are multiplied in panels of PANEL_ROWS rows.
+
+   A panel holds its rows' bytes as the file has them, interleaved one 32-bit word at a time. So a
+   vector load gives the same word of several rows, and no kernel ever sums across lanes. The one or
+   two bytes of a block that make no whole word are interleaved as a shorter unit.
+
+   The CPU_REPACK layout is a matrix's whole panels, followed by its remaining rows unchanged. */
+#ifndef GGP_MATMUL_PANEL_H
+#define GGP_MATMUL_PANEL_H
+
+#include "lanes.h"
+#include "tensor.h"
+
+enum {
+    PANEL_ROWS = 16,
+    VECTORS = PANEL_ROWS / LANES,
+    TILE_TOKENS = 4,
+    CACHE_LINE = 64,
+    STREAMS = 4,               /* distant places of memory that a thread reads at once */
+    EXPANDED_BYTES = 20 << 10, /* leaves room for activations in the first-level cache */
+};
+
+typedef struct {
+    vf rows[VECTORS];
+} panel_sums;
+
+/* The kernels of one weight type. `k` counts the weights of a row, in whole blocks. */
+typedef struct {
+    int64_t block_size, block_bytes; /* in the float types, a block is one word */
+    int64_t short_unit;              /* where in a block it is, if there is one */
+    int64_t prepared_words;          /* of one token's activations, for a block */
+    int64_t slab; /* the most that `expand` takes: a power of two, and no less than a block */
+
+    /* Writes one token's activations into a tile of `tokens`, as `gemv` and `tile` read them. */
+    void (*prepare)(const float *x, int64_t k, uint32_t *tile, int64_t token, int64_t tokens);
+    /* sums += panel * x, for a tile of one token. Meanwhile it prefetches as many bytes as it
+       reads, in equal parts from each of `ahead`, which may point anywhere. */
+    void (*gemv)(const uint8_t *panel, int64_t k, const uint32_t *x, panel_sums *sums,
+                 const uintptr_t ahead[STREAMS]);
+    /* Decodes a panel into at most EXPANDED_BYTES, for any number of calls of `tile`. */
+    void (*expand)(const uint8_t *panel, int64_t k, vu *expanded);
+    /* sums[t] += expanded * x[t], for a tile of TILE_TOKENS. */
+    void (*tile)(const vu *expanded, int64_t k, const uint32_t *x, panel_sums *sums);
+} panel_format;
+
+/* Defines name_format, from inline functions of the same names that take `constant` first. */
+#define DEFINE_PANEL_FORMAT(name, constant, ...)                                                   \
+    static void prepare_##name(const float *x, int64_t k, uint32_t *out, int64_t i, int64_t n) {   \
+        prepare(constant, x, k, out, i, n);                                                        \
+    }                                                                                              \
+    static void gemv_##name(const uint8_t *w, int64_t k, const uint32_t *x, panel_sums *sums,      \
+                            const uintptr_t ahead[STREAMS]) {                                      \
+        gemv(constant, w, k, x, sums, ahead);                                                      \
+    }                                                                                              \
+    static void expand_##name(const uint8_t *w, int64_t k, vu *out) {                              \
+        expand(constant, w, k, out);                                                               \
+    }                                                                                              \
+    static void tile_##name(const vu *w, int64_t k, const uint32_t *x, panel_sums *sums) {         \
+        tile(constant, w, k, x, sums);                                                             \
+    }                                                                                              \
+    static const panel_format name##_format = {__VA_ARGS__, prepare_##name, gemv_##name,           \
+                                               expand_##name, tile_##name};
+
+const panel_format *float_format(int64_t type);
+const panel_format *quantized_format(int64_t type);
+
+static inline const panel_format *format_of(int64_t type) {
+    const panel_format *format = quantized_format(type);
+    return format ? format : float_format(type);
+}
+
+/* Makes a panel of the first `bytes` of up to PANEL_ROWS rows. Missing rows are zeros, as is the
+   rest of the word in which an odd count of 16-bit floats ends. */
+void pack_panel(const panel_format *format, const uint8_t *rows, int64_t stride, int64_t n_rows,
+                int64_t bytes, uint8_t *panel);
+
+ALWAYS_INLINE void prefetch(uintptr_t address, int64_t bytes) {
+    for (int64_t i = 0; i < bytes; i += CACHE_LINE) __builtin_prefetch((const void *)(address + i));
+}
+
+ALWAYS_INLINE void prefetch_streams(const uintptr_t ahead[STREAMS], uint64_t done, int bytes) {
+    EACH (s, STREAMS) prefetch(ahead[s] + done / STREAMS, bytes / STREAMS);
+}
+
+#endif

@@ -1,0 +1,107 @@
+#include "plan.h"
+
+#include "rows.h"
+
+/* Work counts weights, times tiles of tokens. */
+enum {
+    LEAST_WORK = 1 << 15,  /* for a chunk: about a microsecond */
+    STREAM_WORK = 1 << 20, /* for one token, a chunk's streams need this much to get up to speed */
+    MOST_WORK = 1 << 28,   /* some 20 ms, so that a long product can be interrupted */
+    CHUNKS_PER_THREAD = 32,
+};
+
+static void add_matrix(plan *p, const ggp_tensor *weights, const ggp_tensor *addend,
+                       const ggp_tensor *output) {
+    const panel_format *format = format_of(weights->type);
+    bool packed = ((const product_params *)p->args->params)->packed[p->n_matrices];
+    int64_t rows = weights->shape[2], bytes = row_bytes(weights->type, p->k);
+    int64_t blocks = ceil_div(p->k, format->block_size);
+    /* With one token, a slab is also how far ahead its streams are prefetched. */
+    int64_t slab_blocks =
+        ceil_div(format->slab / (p->tokens == 1 ? STREAMS : 1), format->block_size);
+    matrix *m = &p->matrices[p->n_matrices++];
+    *m = (matrix){
+        .weights = weights,
+        .addend = addend,
+        .output = output,
+        .format = format,
+        .panels = ceil_div(rows, PANEL_ROWS),
+        .packed_rows = packed ? rows - rows % PANEL_ROWS : 0,
+        .row_bytes = bytes,
+        .stride = packed ? bytes : weights->strides[2],
+        .k = blocks * format->block_size,
+        .slab = slab_blocks * format->block_size,
+        .slab_bytes = slab_blocks * format->block_bytes,
+        .slab_words = slab_blocks * format->prepared_words * p->tile_tokens,
+        .prepared = p->prepared_words,
+        .tile_words = blocks * format->prepared_words * p->tile_tokens,
+        .prepares = false,
+    };
+    const matrix *first = p->matrices;
+    while (first->format != format) first++;
+    m->prepared = first->prepared;
+    m->prepares = first == m;
+    if (m->prepares) p->prepared_words += m->tile_words * p->tiles * p->batches;
+    if (output)
+        p->block_units += m->panels;
+    else
+        p->unit_panels = 2;
+}
+
+void make_plan(const ggp_args *args, plan *p) {
+    const ggp_tensor *weights = &args->inputs[WEIGHTS], *x = &args->inputs[X];
+    p->args = args;
+    p->k = x->shape[3];
+    p->batches = weights->shape[0] * weights->shape[1] > 1 ? x->shape[0] * x->shape[1] : 1;
+    p->tokens = row_count(x) / p->batches;
+    p->tile_tokens = p->tokens == 1 ? 1 : TILE_TOKENS;
+    p->tiles = ceil_div(p->tokens, TILE_TOKENS);
+    p->blocks = ceil_div(p->tokens, BLOCK_TOKENS);
+    p->block_tiles = ceil_div(p->tiles, p->blocks);
+    p->unit_panels = 1;
+    p->n_matrices = p->block_units = p->prepared_words = 0;
+    add_matrix(p, weights, optional(args, ADDEND), args->output);
+    for (int i = FURTHER; i < args->n_inputs; i += 3)
+        add_matrix(p, &args->inputs[i], optional(args, i + 1), optional(args, i + 2));
+    p->units = p->batches * p->blocks * p->block_units;
+}
+
+static const uint8_t *matrix_of_batch(const ggp_tensor *w, const ggp_tensor *x, int64_t batch) {
+    if (batch == 0) return w->data;
+    return (const uint8_t *)row_at(w, batch / x->shape[1] / (x->shape[0] / w->shape[0]),
+                                   batch % x->shape[1] / (x->shape[1] / w->shape[1]), 0);
+}
+
+void find_panels(const plan *p, int64_t unit, panel *found) {
+    int64_t batch = 0, tile = 0;
+    if (unit >= p->block_units) {
+        batch = unit / p->block_units / p->blocks;
+        tile = unit / p->block_units % p->blocks * p->block_tiles;
+        unit %= p->block_units;
+    }
+    const matrix *m = p->matrices;
+    for (; unit >= m->panels; m++) unit -= m->panels;
+    for (int64_t i = 0, row = unit * PANEL_ROWS; i < p->unit_panels; i++, m++) {
+        found[i] = (panel){
+            .matrix = m,
+            .data = matrix_of_batch(m->weights, &p->args->inputs[X], batch) + row * m->stride,
+            .x = (uint32_t *)p->args->scratch + m->prepared +
+                 (batch * p->tiles + tile) * m->tile_words,
+            .k_left = m->k,
+            .bytes_left = m->row_bytes,
+            .first_row = row,
+            .rows = min64(PANEL_ROWS, m->weights->shape[2] - row),
+            .first_token = batch * p->tokens + tile * TILE_TOKENS,
+            .tokens = min64(p->block_tiles * TILE_TOKENS, p->tokens - tile * TILE_TOKENS),
+            .packed = row < m->packed_rows,
+        };
+    }
+}
+
+int64_t unit_chunks(const plan *p) {
+    int64_t work = p->units * p->unit_panels * PANEL_ROWS * p->k * p->block_tiles;
+    int64_t threads = p->args->n_threads, per_thread = CHUNKS_PER_THREAD;
+    if (p->tokens == 1) per_thread = min64(per_thread, ceil_div(work, threads * STREAM_WORK));
+    int64_t chunks = max64(threads * per_thread, work / MOST_WORK);
+    return min64(chunks, min64(p->units, ceil_div(work, LEAST_WORK)));
+}

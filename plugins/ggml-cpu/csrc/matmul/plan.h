@@ -1,0 +1,69 @@
+/* The arguments of the product kernel, and how its work is cut up. It is mul_mat, alone or fused
+   with its neighbours, for up to MOST_MATRICES weights that share their activations:
+
+       x = rms_norm(x) * norm_weight              if there is a norm_weight
+       output[i] = x @ weights[i].T + addend[i]   or, if the second has no output,
+       output[0] = swiglu(the first, the second) */
+#ifndef GGP_MATMUL_PLAN_H
+#define GGP_MATMUL_PLAN_H
+
+#include "panel.h"
+
+enum {
+    MOST_MATRICES = 3,
+    BLOCK_TOKENS = 256, /* share one expansion of a panel */
+};
+
+/* The inputs; mul_mat alone has the first two. Each further matrix adds its weights, addend and
+   output. An addend is contiguous F32: one row, or as many as the output. */
+enum { WEIGHTS, X, NORM_WEIGHT, ADDEND, FURTHER };
+
+typedef struct {
+    double eps;
+    bool packed[MOST_MATRICES];
+} product_params;
+
+typedef struct {
+    const ggp_tensor *weights, *addend, *output;
+    const panel_format *format;
+    int64_t panels, packed_rows, row_bytes, stride;
+    int64_t k;                            /* rounded up to whole blocks */
+    int64_t slab, slab_bytes, slab_words; /* one kernel call's weights, of a row, and activations */
+    int64_t prepared, tile_words;         /* its activations in the scratch */
+    bool prepares;                        /* no earlier matrix has its type */
+} matrix;
+
+/* A unit of work is one panel, or a gate's and an up's, times one block of tokens. */
+typedef struct {
+    const ggp_args *args;
+    matrix matrices[MOST_MATRICES];
+    int64_t n_matrices, unit_panels, k;
+    int64_t batches; /* more than one only if the weights have leading axes */
+    int64_t tokens, tile_tokens, tiles, blocks, block_tiles; /* of one batch */
+    int64_t block_units, units, prepared_words;
+} plan;
+
+/* A panel of a unit, and how far its product has come. */
+typedef struct {
+    const matrix *matrix;
+    const uint8_t *data;
+    const uint32_t *x; /* in the first tile */
+    int64_t k_left, bytes_left;
+    int64_t first_row, rows;
+    int64_t first_token, tokens; /* as rows of the output */
+    bool packed;
+} panel;
+
+static inline const ggp_tensor *optional(const ggp_args *args, int input) {
+    return input < args->n_inputs && is_given(&args->inputs[input]) ? &args->inputs[input] : NULL;
+}
+
+void make_plan(const ggp_args *args, plan *p);
+
+/* Fills in the `unit_panels` panels of a unit. */
+void find_panels(const plan *p, int64_t unit, panel *found);
+
+/* The chunks that the units are shared out among. */
+int64_t unit_chunks(const plan *p);
+
+#endif
