@@ -9,6 +9,8 @@ import ggml_core as gg
 
 Devices: TypeAlias = str | gg.Device | Sequence[str | gg.Device] | None
 
+MAX_CONTEXT = 1 << 24
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
@@ -24,6 +26,8 @@ class Settings:
     def __post_init__(self) -> None:
         check_count("threads", self.threads, least=1)
         check_count("context", self.context, least=1)
+        if self.context and self.context > MAX_CONTEXT:
+            raise gg.ArgumentError(f"the context can be {MAX_CONTEXT} at most, not {self.context}")
 
     @property
     def devices(self) -> list[gg.Device] | None:
