@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import re
 import sys
@@ -130,4 +129,6 @@ def _has_safetensors(repository: Repository) -> bool:
 
 
 def _digest(value: object) -> str:
+    import hashlib  # loads OpenSSL, which a run from a GGUF file need not wait for
+
     return hashlib.sha256(repr(value).encode()).hexdigest()[:12]

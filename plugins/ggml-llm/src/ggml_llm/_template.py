@@ -54,7 +54,7 @@ class ChatTemplate:
 
     @staticmethod
     def exists(file: GgufFile) -> bool:
-        return bool(file.metadata.get(_KEY))
+        return bool(file.get(_KEY, str, ""))
 
     def render(self, messages: Iterable[Message], **variables: Any) -> str:
         return self._render({"messages": _checked(messages), **variables})

@@ -77,7 +77,7 @@ class Config:
         frequencies = self._base ** -(np.arange(0, self.head_size, 2) / self.head_size)
         turns = frequencies * self._count("original_max_position_embeddings", 8192) / math.tau
         kept = np.interp(turns, [slow, fast], [0, 1])
-        return np.asarray(1 / (kept + (1 - kept) / self._number("factor", 8)), np.float32)
+        return np.asarray(1 / (kept + (1 - kept) / self._number("factor")), np.float32)
 
     def _scaling(self) -> dict[str, Any]:
         if self._rope_type not in ("linear", "yarn"):
