@@ -21,22 +21,19 @@ static inline vf vf_weight(vf score, vf largest) {
     return vf_exp2((score - largest) * LOG2_E);
 }
 
-typedef struct {
-    float largest, sum;
-} weights_summary;
-
-/* Replaces scores by their weights. The array has room up to a multiple of LANES. */
-static inline weights_summary weigh_scores(float *scores, int64_t count) {
+/* Raises `largest` to the largest score, replaces the scores by their weights, and returns the sum
+   of those. The array has room up to a multiple of LANES. */
+static inline float weigh_scores(float *scores, int64_t count, float *largest) {
     for (; count % LANES; count++) scores[count] = -INFINITY;
-    vf maxima = vf_all(-FLT_MAX), sums = {0};
+    vf maxima = vf_all(*largest), sums = {0};
     for (int64_t i = 0; i < count; i += LANES) maxima = vf_max(maxima, vf_load(scores + i));
-    float largest = vf_largest(maxima);
+    maxima = vf_all(*largest = vf_largest(maxima));
     for (int64_t i = 0; i < count; i += LANES) {
-        vf weight = vf_weight(vf_load(scores + i), vf_all(largest));
+        vf weight = vf_weight(vf_load(scores + i), maxima);
         vf_store(scores + i, weight);
         sums += weight;
     }
-    return (weights_summary){largest, vf_sum(sums)};
+    return vf_sum(sums);
 }
 
 static inline float inverse_or_zero(float sum) {

@@ -78,10 +78,13 @@ static inline vf capped(const attention *a, vf score) {
     return a->softcap * (1 - 2 / (1 + vf_exp(2 * score))); /* tanh */
 }
 
-/* Of the given keys, those from the first to the last that a query's mask lets through, and the
-   first run of those to which it adds nothing. Either may understate what the mask rules out. */
-range visible_keys(const attention *a, const char *mask, range keys);
-range unbiased_keys(const attention *a, const char *mask, range visible);
+/* What the masks of some queries say about a range of keys. It may say less than it could. */
+typedef struct {
+    range visible;  /* no query sees a key outside it */
+    range unbiased; /* no mask adds anything inside it */
+} view;
+
+view view_of(const attention *a, const query *queries, int64_t count, range keys);
 
 /* The smallest range that holds both. */
 static inline range hull(range a, range b) {

@@ -30,16 +30,18 @@ static int64_t start_of_last_run(const f16 *mask, range keys, f16 value) {
     return key;
 }
 
-range visible_keys(const attention *a, const char *mask, range keys) {
-    if (!mask || !is_searchable(a->mask)) return keys;
-    keys.begin = end_of_run((const f16 *)mask, keys, MINUS_INFINITY);
-    keys.end = start_of_last_run((const f16 *)mask, keys, MINUS_INFINITY);
-    return keys;
-}
-
-range unbiased_keys(const attention *a, const char *mask, range visible) {
-    if (!mask) return visible;
-    visible.end =
-        is_searchable(a->mask) ? end_of_run((const f16 *)mask, visible, 0) : visible.begin;
-    return visible;
+view view_of(const attention *a, const query *queries, int64_t count, range keys) {
+    if (!is_given(a->mask)) return (view){keys, keys};
+    if (!is_searchable(a->mask)) return (view){keys, {0, 0}};
+    view all = {{0, 0}, keys};
+    for (int64_t i = 0; i < count; i++) {
+        if (i && queries[i].mask == queries[i - 1].mask) continue;
+        const f16 *mask = (const f16 *)queries[i].mask;
+        range visible = {end_of_run(mask, keys, MINUS_INFINITY), keys.end};
+        visible.end = start_of_last_run(mask, visible, MINUS_INFINITY);
+        all.visible = hull(all.visible, visible);
+        all.unbiased.begin = max64(all.unbiased.begin, visible.begin);
+        all.unbiased.end = min64(all.unbiased.end, end_of_run(mask, visible, 0));
+    }
+    return all;
 }

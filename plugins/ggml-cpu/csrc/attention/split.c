@@ -1,26 +1,33 @@
 /* Attention for a few queries, where reading the cache is the cost. Keys and values are rows of
    F16 whose length is a multiple of LANES.
 
-   The keys in use are cut into sections. A piece of work is one section of one group, and reads
-   it once for all of the group's queries. A second phase merges the sections. The cuts follow
-   from the number of keys alone, so results do not depend on the number of threads. */
+   The keys in use are cut into sections. A thread goes through a section block by block, for all
+   groups and their queries at once, and a second phase merges the sections. The cuts follow from
+   the number of keys alone, so results do not depend on the number of threads. */
 #include "attention.h"
 #include "dots.h"
 
-enum { MOST_SECTIONS = 16, SECTION_MULTIPLE = 32, VALUE_VECTORS = 4 };
+enum { MOST_SECTIONS = 64, SECTION_BYTES = 128 << 10, LONGEST_BLOCK = 64, VALUE_VECTORS = 4 };
 
 /* What one query found in one section. */
 typedef struct {
-    weights_summary weights;
-    float sums[];
+    float largest, total; /* of the scores and the weights */
+    _Alignas(vf) float sums[];
 } finding;
 
-static int64_t section_length(int64_t keys) {
-    return round_up(ceil_div(max64(keys, 1), MOST_SECTIONS), SECTION_MULTIPLE);
+static int64_t all_queries(const attention *a) {
+    return a->n_groups * a->n_queries;
 }
 
-static int64_t section_count(int64_t keys) {
-    return ceil_div(keys, section_length(keys));
+/* Even, since two threads is the count that an odd one would suit worst. */
+static int64_t section_count(const attention *a, int64_t keys) {
+    int64_t bytes = keys * a->n_groups * (a->key_size + a->value_size) * (int64_t)sizeof(f16);
+    return min64(round_up(ceil_div(bytes, SECTION_BYTES), 2), MOST_SECTIONS);
+}
+
+/* With few queries memory sets the pace, and the first block is waited for, so blocks are short. */
+static int64_t block_length(const attention *a) {
+    return a->n_queries <= DOT_ROWS + 1 ? LONGEST_BLOCK / 4 : LONGEST_BLOCK;
 }
 
 static int64_t finding_size(const attention *a) {
@@ -29,164 +36,191 @@ static int64_t finding_size(const attention *a) {
 
 static size_t findings_size(const ggp_args *args) {
     attention a = attention_of(args);
-    return (size_t)(MOST_SECTIONS * a.n_groups * a.n_queries * finding_size(&a));
+    return (size_t)(section_count(&a, a.k->shape[2]) * all_queries(&a) * finding_size(&a));
 }
 
-static finding *finding_at(const ggp_args *args, const attention *a, int64_t piece, int64_t query) {
-    return (finding *)((char *)args->scratch + (piece * a->n_queries + query) * finding_size(a));
+static finding *finding_at(const attention *a, void *findings, int64_t index) {
+    return (finding *)((char *)findings + index * finding_size(a));
 }
 
-/* Thread scratch holds DOT_ROWS queries, their scores, and a row of the mask. */
-static size_t rows_size(const ggp_args *args) {
-    const int64_t *shape = args->inputs[1].shape;
-    return (size_t)(DOT_ROWS * shape[3] + (DOT_ROWS + 1) * section_length(shape[2])) *
-           sizeof(float);
+/* Thread scratch holds every query's scaled elements, and then every `query`. */
+static size_t queries_size(const ggp_args *args) {
+    attention a = attention_of(args);
+    return (size_t)all_queries(&a) * ((size_t)a.key_size * sizeof(float) + sizeof(query));
 }
 
-/* Rows of keys or values, and those that will be read next, which are fetched meanwhile: the
-   hardware does not see far enough through the other groups' rows. */
+/* A model's cache has all groups' rows of one key side by side. Going through it group by group
+   reads memory at a third of its speed. So while one block is used, the next is fetched in the
+   order of its addresses, from the keys and the values in turn. */
 typedef struct {
-    const char *first;
-    int64_t stride, count;
-    const char *next;
-    int64_t next_stride, next_bytes;
-} stream;
+    uintptr_t next, other; /* integers, as they may point past the cache */
+    int64_t step;
+} lookahead;
 
-static inline void fetch_next(const stream *s, int64_t row) {
-    uintptr_t address = (uintptr_t)s->next + (uintptr_t)(row * s->next_stride);
-    for (int64_t byte = 0; byte < s->next_bytes; byte += CACHE_LINE)
-        __builtin_prefetch((const void *)(address + (uintptr_t)byte), 0, 2);
+static inline void fetch_line(lookahead *ahead) {
+    __builtin_prefetch((const void *)ahead->next, 0, 2);
+    *ahead = (lookahead){ahead->other, ahead->next + (uintptr_t)ahead->step, ahead->step};
 }
 
-ALWAYS_INLINE void score_keys(int rows, const float *const queries[], const stream *keys,
-                              int64_t key_size, float *scores, int64_t stride) {
-    for (int64_t key = 0; key < keys->count; key += DOT_COLUMNS) {
+static lookahead lookahead_from(const attention *a, int64_t key, int64_t step) {
+    return (lookahead){(uintptr_t)row_at(a->k, 0, 0, key), (uintptr_t)row_at(a->v, 0, 0, key),
+                       step};
+}
+
+/* One group's part of a block, and up to DOT_ROWS of its queries. */
+typedef struct {
+    range keys;
+    const char *first_key, *first_value;
+    const query *queries;
+    const float *elements[DOT_ROWS];
+    finding *found[DOT_ROWS];
+    float keep[DOT_ROWS]; /* what earlier weights shrink by, as the maximum has grown */
+    _Alignas(vf) float scores[DOT_ROWS][LONGEST_BLOCK];
+} pass;
+
+ALWAYS_INLINE void score_keys(int rows, const attention *a, pass *p, lookahead *ahead) {
+    int64_t count = p->keys.end - p->keys.begin, stride = a->k->strides[2], size = a->key_size;
+    for (int64_t key = 0; key < count; key += DOT_COLUMNS) {
         const void *columns[DOT_COLUMNS];
-        for (int c = 0; c < DOT_COLUMNS; c++) {
-            columns[c] = keys->first + min64(key + c, keys->count - 1) * keys->stride;
-            fetch_next(keys, key + c);
-        }
-        dot_tile(rows, queries, columns, true, key_size, scores + key, stride);
+        for (int c = 0; c < DOT_COLUMNS; c++)
+            columns[c] = p->first_key + min64(key + c, count - 1) * stride;
+        for (int64_t i = 0; i < size; i += CACHE_LINE / sizeof(f16))
+            for (int c = 0; c < DOT_COLUMNS; c++) fetch_line(ahead);
+        dot_tile(rows, p->elements, columns, true, size, &p->scores[0][key], LONGEST_BLOCK);
     }
 }
 
-/* Sums `vectors` vectors of each value, from element `column` on. */
-ALWAYS_INLINE void sum_values(int rows, int vectors, const float *weights, int64_t stride,
-                              const stream *values, int64_t column, finding *const found[]) {
+static void weigh(const attention *a, pass *p, int row, bool biased) {
+    int64_t count = p->keys.end - p->keys.begin;
+    float *scores = p->scores[row], buffer[LONGEST_BLOCK];
+    for (int64_t i = 0; a->softcap != 0 && i < count; i += LANES)
+        vf_store_some(scores + i, capped(a, vf_load_some(scores + i, count - i)), count - i);
+    if (biased) {
+        query q = p->queries[row];
+        const float *bias = load_floats(a->mask, q.mask, p->keys.begin, count, buffer);
+        for (int64_t i = 0; i < count; i++) scores[i] += q.slope * bias[i];
+    }
+    finding *found = p->found[row];
+    float before = found->largest, added = weigh_scores(scores, count, &found->largest);
+    p->keep[row] = vf_weight(vf_all(before), vf_all(found->largest))[0];
+    found->total = found->total * p->keep[row] + added;
+}
+
+/* Adds up `vectors` vectors of each value, from element `column` on. */
+ALWAYS_INLINE void sum_values(int rows, int vectors, const attention *a, const pass *p,
+                              int64_t column, lookahead *ahead) {
     vf sums[DOT_ROWS][VALUE_VECTORS];
     for (int r = 0; r < rows; r++)
-        for (int v = 0; v < vectors; v++) sums[r][v] = (vf){0};
-    for (int64_t key = 0; key < values->count; key++) {
-        const f16 *value = (const f16 *)(values->first + key * values->stride) + column;
-        uintptr_t next =
-            (uintptr_t)values->next + (uintptr_t)(key * values->next_stride + 2 * column);
-        __builtin_prefetch((const void *)next, 0, 2);
+        for (int v = 0; v < vectors; v++)
+            sums[r][v] = vf_load(p->found[r]->sums + column + v * LANES) * p->keep[r];
+    bool starts_line = column * sizeof(f16) % CACHE_LINE == 0;
+    for (int64_t key = 0; key < p->keys.end - p->keys.begin; key++) {
+        const f16 *value = (const f16 *)(p->first_value + key * a->v->strides[2]) + column;
+        if (starts_line) fetch_line(ahead);
         for (int v = 0; v < vectors; v++) {
             vf x = vf_load_f16(value + v * LANES);
             for (int r = 0; r < rows; r++)
-                sums[r][v] = vf_fma(vf_all(weights[r * stride + key]), x, sums[r][v]);
+                sums[r][v] = vf_fma(vf_all(p->scores[r][key]), x, sums[r][v]);
         }
     }
     for (int r = 0; r < rows; r++)
-        for (int v = 0; v < vectors; v++) vf_store(found[r]->sums + column + v * LANES, sums[r][v]);
+        for (int v = 0; v < vectors; v++)
+            vf_store(p->found[r]->sums + column + v * LANES, sums[r][v]);
 }
 
-static void adjust_scores(const attention *a, const query *q, range keys, float *scores,
-                          float *buffer) {
-    int64_t count = keys.end - keys.begin;
-    if (a->softcap != 0)
-        for (int64_t i = 0; i < count; i += LANES)
-            vf_store_some(scores + i, capped(a, vf_load_some(scores + i, count - i)), count - i);
-    if (!q->mask) return;
-    const float *bias = load_floats(a->mask, q->mask, keys.begin, count, buffer);
-    for (int64_t i = 0; i < count; i++) scores[i] += q->slope * bias[i];
-}
-
-static range section_keys(int64_t section, int64_t n_keys) {
-    int64_t length = section_length(n_keys);
-    return (range){min64(section * length, n_keys), min64((section + 1) * length, n_keys)};
-}
-
-static const char *row_of(const attention *a, const ggp_tensor *t, int64_t group, int64_t key) {
-    return group_rows(a, t, group) + key * t->strides[2];
-}
-
-/* One piece, for `rows` queries from `first` on. */
-ALWAYS_INLINE void attend(int rows, const ggp_args *args, const attention *a, int64_t piece,
-                          int64_t first) {
-    int64_t n_keys = key_count(a), stride = section_length(n_keys), group = piece % a->n_groups;
-    range section = section_keys(piece / a->n_groups, n_keys), keys = {0, 0};
-    float *buffer = args->thread_scratch, *scores = buffer + DOT_ROWS * a->key_size;
-    query queries[DOT_ROWS];
-    const float *scaled[DOT_ROWS];
-    finding *found[DOT_ROWS];
-    for (int r = 0; r < rows; r++, buffer += a->key_size) {
-        queries[r] = query_at(a, group, first + r);
-        found[r] = finding_at(args, a, piece, first + r);
-        keys = hull(keys, visible_keys(a, queries[r].mask, section));
-        const float *x = load_row(a->q, queries[r].row, buffer);
-        for (int64_t i = 0; i < a->key_size; i++) buffer[i] = x[i] * a->scale;
-        scaled[r] = buffer;
-    }
-
-    int64_t count = keys.end - keys.begin, key_stride = a->k->strides[2],
-            value_stride = a->v->strides[2];
-    const char *first_value = row_of(a, a->v, group, keys.begin);
-    int64_t next_key = section_keys((piece + 1) / a->n_groups, n_keys).begin;
-    stream key_rows = {row_of(a, a->k, group, keys.begin),
-                       key_stride,
-                       count,
-                       first_value,
-                       value_stride,
-                       2 * a->value_size};
-    stream value_rows = {first_value, value_stride,
-                         count,       row_of(a, a->k, (piece + 1) % a->n_groups, next_key),
-                         key_stride,  0};
-
-    score_keys(rows, scaled, &key_rows, a->key_size, scores, stride);
-    for (int r = 0; r < rows; r++) {
-        adjust_scores(a, &queries[r], keys, scores + r * stride, scores + DOT_ROWS * stride);
-        found[r]->weights = weigh_scores(scores + r * stride, count);
-    }
+ALWAYS_INLINE lookahead attend(int rows, const attention *a, pass *p, bool biased,
+                               lookahead ahead) {
+    score_keys(rows, a, p, &ahead);
+    for (int r = 0; r < rows; r++) weigh(a, p, r, biased);
     int64_t column = 0;
     for (; column + VALUE_VECTORS * LANES <= a->value_size; column += VALUE_VECTORS * LANES)
-        sum_values(rows, VALUE_VECTORS, scores, stride, &value_rows, column, found);
-    for (; column < a->value_size; column += LANES)
-        sum_values(rows, 1, scores, stride, &value_rows, column, found);
+        sum_values(rows, VALUE_VECTORS, a, p, column, &ahead);
+    for (; column < a->value_size; column += LANES) sum_values(rows, 1, a, p, column, &ahead);
+    return ahead;
 }
 
-/* Chunks are fixed before the number of keys is known, so each takes a share of the pieces. */
-static int64_t piece_chunks(const ggp_args *args) {
-    attention a = attention_of(args);
-    int64_t most_sections = min64(ceil_div(a.k->shape[2], SECTION_MULTIPLE), MOST_SECTIONS);
-    return min64(most_sections * a.n_groups, 4 * args->n_threads);
-}
-
-static ggp_status run_pieces(const ggp_args *args, int64_t chunk) {
-    attention a = attention_of(args);
-    int64_t pieces = section_count(key_count(&a)) * a.n_groups, chunks = piece_chunks(args);
-    for (int64_t piece = chunk * pieces / chunks; piece < (chunk + 1) * pieces / chunks; piece++)
-        for (int64_t first = 0, left; (left = a.n_queries - first) > 0;) {
-            int rows = left == 1 ? 1 : left == 2 || left == 4 ? 2 : DOT_ROWS;
-            if (rows == 1) attend(1, args, &a, piece, first);
-            if (rows == 2) attend(2, args, &a, piece, first);
-            if (rows == DOT_ROWS) attend(DOT_ROWS, args, &a, piece, first);
-            first += rows;
+static void attend_block(const attention *a, const query *queries, const float *elements,
+                         range keys, bool biased, void *findings) {
+    int64_t passes = ceil_div(a->n_queries, DOT_ROWS);
+    lookahead ahead = lookahead_from(a, keys.end, ceil_div(CACHE_LINE, passes));
+    pass p;
+    p.keys = keys;
+    for (int64_t group = 0, index = 0; group < a->n_groups; group++) {
+        p.first_key = group_rows(a, a->k, group) + keys.begin * a->k->strides[2];
+        p.first_value = group_rows(a, a->v, group) + keys.begin * a->v->strides[2];
+        for (int64_t left = a->n_queries, rows; left; left -= rows) {
+            rows = left == DOT_ROWS + 1 ? 2 : min64(left, DOT_ROWS);
+            p.queries = queries + index;
+            for (int r = 0; r < rows; r++, index++) {
+                p.elements[r] = elements + index * a->key_size;
+                p.found[r] = finding_at(a, findings, index);
+            }
+            if (rows == 1) ahead = attend(1, a, &p, biased, ahead);
+            if (rows == 2) ahead = attend(2, a, &p, biased, ahead);
+            if (rows == DOT_ROWS) ahead = attend(DOT_ROWS, a, &p, biased, ahead);
         }
+    }
+}
+
+static void attend_section(const attention *a, const query *queries, const float *elements,
+                           range section, void *findings) {
+    memset(findings, 0, (size_t)(all_queries(a) * finding_size(a)));
+    for (int64_t i = 0; i < all_queries(a); i++) finding_at(a, findings, i)->largest = -FLT_MAX;
+    view seen = view_of(a, queries, all_queries(a), section);
+    for (int64_t key = seen.visible.begin; key < seen.visible.end; key += block_length(a)) {
+        range block = {key, min64(key + block_length(a), seen.visible.end)};
+        bool biased = block.begin < seen.unbiased.begin || block.end > seen.unbiased.end;
+        attend_block(a, queries, elements, block, biased, findings);
+    }
+}
+
+/* Chunks are fixed before the number of keys is known, so each takes a share of the sections. */
+static int64_t section_chunks(const ggp_args *args) {
+    attention a = attention_of(args);
+    return min64(section_count(&a, a.k->shape[2]), 2 * args->n_threads);
+}
+
+static ggp_status run_sections(const ggp_args *args, int64_t chunk) {
+    attention a = attention_of(args);
+    int64_t keys = key_count(&a), sections = section_count(&a, keys), chunks = section_chunks(args);
+    range own = {ceil_div(chunk * sections, chunks), ceil_div((chunk + 1) * sections, chunks)};
+    if (own.begin == own.end) return GGP_OK;
+    int64_t length = round_up(ceil_div(keys, sections), LANES);
+
+    lookahead ahead = lookahead_from(&a, min64(own.begin * length, keys), CACHE_LINE);
+    int64_t elements_in_block =
+        min64(length, block_length(&a)) * a.n_groups * (a.key_size + a.value_size);
+    for (int64_t i = 0; i < elements_in_block; i += CACHE_LINE / sizeof(f16)) fetch_line(&ahead);
+
+    float *elements = args->thread_scratch;
+    query *queries = (query *)(elements + all_queries(&a) * a.key_size);
+    for (int64_t group = 0, index = 0; group < a.n_groups; group++)
+        for (int64_t member = 0; member < a.n_queries; member++, index++) {
+            queries[index] = query_at(&a, group, member);
+            float *scaled = elements + index * a.key_size;
+            const float *x = load_row(a.q, queries[index].row, scaled);
+            for (int64_t i = 0; i < a.key_size; i += LANES)
+                vf_store(scaled + i, vf_load(x + i) * a.scale);
+        }
+    for (int64_t s = own.begin; s < own.end; s++) {
+        range section = {min64(s * length, keys), min64((s + 1) * length, keys)};
+        attend_section(&a, queries, elements, section,
+                       finding_at(&a, args->scratch, s * all_queries(&a)));
+    }
     return GGP_OK;
 }
 
-static void merge_query(const ggp_args *args, const attention *a, int64_t group, int64_t index) {
-    int64_t sections = section_count(key_count(a));
+static void merge_query(const attention *a, void *findings, int64_t sections, int64_t index) {
     const finding *found[MOST_SECTIONS];
-    float shares[MOST_SECTIONS], total = 0, *result = query_at(a, group, index).result;
+    float shares[MOST_SECTIONS], largest = -FLT_MAX, total = 0;
     for (int64_t s = 0; s < sections; s++) {
-        found[s] = finding_at(args, a, s * a->n_groups + group, index);
-        shares[s] = found[s]->weights.largest;
+        found[s] = finding_at(a, findings, s * all_queries(a) + index);
+        shares[s] = found[s]->largest;
     }
-    weigh_scores(shares, sections);
-    for (int64_t s = 0; s < sections; s++) total += shares[s] * found[s]->weights.sum;
+    weigh_scores(shares, sections, &largest);
+    for (int64_t s = 0; s < sections; s++) total += shares[s] * found[s]->total;
     float factor = inverse_or_zero(total);
+    float *result = query_at(a, index / a->n_queries, index % a->n_queries).result;
     for (int64_t i = 0; i < a->value_size; i += LANES) {
         vf sum = {0};
         for (int64_t s = 0; s < sections; s++)
@@ -195,17 +229,19 @@ static void merge_query(const ggp_args *args, const attention *a, int64_t group,
     }
 }
 
+enum { TYPICAL_SECTIONS = 16 };
+
 static int64_t merge_chunks(const ggp_args *args) {
-    return count_chunks(row_count(args->output), MOST_SECTIONS * args->output->shape[3]);
+    return count_chunks(row_count(args->output), TYPICAL_SECTIONS * args->output->shape[3]);
 }
 
 static ggp_status merge(const ggp_args *args, int64_t chunk) {
     attention a = attention_of(args);
-    range rows = chunk_items(row_count(args->output), MOST_SECTIONS * a.value_size, chunk);
-    for (int64_t row = rows.begin; row < rows.end; row++)
-        merge_query(args, &a, row / a.n_queries, row % a.n_queries);
+    int64_t sections = section_count(&a, key_count(&a));
+    range own = chunk_items(all_queries(&a), TYPICAL_SECTIONS * a.value_size, chunk);
+    for (int64_t i = own.begin; i < own.end; i++) merge_query(&a, args->scratch, sections, i);
     return GGP_OK;
 }
 
-KERNEL(attention_split, .scratch_size = findings_size, .thread_scratch_size = rows_size,
-       .phases = {{piece_chunks, run_pieces}, {merge_chunks, merge}});
+KERNEL(attention_split, .scratch_size = findings_size, .thread_scratch_size = queries_size,
+       .phases = {{section_chunks, run_sections}, {merge_chunks, merge}});

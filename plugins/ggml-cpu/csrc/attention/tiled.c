@@ -23,8 +23,7 @@ typedef struct {
     tile_row largest, total; /* of the scores and the weights so far */
     tile_row *elements;      /* the scaled queries */
     tile_row *sums;          /* the weighted values */
-    range visible;           /* the keys that any query sees */
-    range unbiased;          /* keys to which no query's mask adds anything */
+    view seen;
     query queries[TILE];
 } tile;
 
@@ -102,22 +101,16 @@ static void load_queries(const attention *a, tile *t, float *buffer) {
 /* Lanes past the last query repeat it. */
 static void open_tile(const attention *a, int64_t group, int64_t first, tile_row *rows,
                       float *buffer, tile *t) {
-    range all = {0, key_count(a)};
-    *t = (tile){.elements = rows, .sums = rows + a->key_size, .unbiased = all};
+    t->elements = rows;
+    t->sums = rows + a->key_size;
     for (int64_t lane = 0; lane < TILE; lane++) {
         t->largest.lanes[lane] = -FLT_MAX;
+        t->total.lanes[lane] = 0;
         t->queries[lane] = query_at(a, group, min64(first + lane, a->n_queries - 1));
         prefetch(t->queries[lane].row, row_bytes(a->q->type, a->key_size));
     }
     memset(t->sums, 0, (size_t)value_rows(a) * sizeof(tile_row));
-    for (int64_t lane = 0; lane < TILE; lane++) {
-        const char *mask = t->queries[lane].mask;
-        if (lane && mask == t->queries[lane - 1].mask) continue;
-        range visible = visible_keys(a, mask, all), unbiased = unbiased_keys(a, mask, visible);
-        t->visible = hull(t->visible, visible);
-        t->unbiased.begin = max64(t->unbiased.begin, unbiased.begin);
-        t->unbiased.end = min64(t->unbiased.end, unbiased.end);
-    }
+    t->seen = view_of(a, t->queries, TILE, (range){0, key_count(a)});
     load_queries(a, t, buffer);
 }
 
@@ -137,7 +130,7 @@ static void adjust_scores(const attention *a, const tile *t, range keys, tile_ro
     for (int64_t i = 0; a->softcap != 0 && i < keys.end - keys.begin; i++)
         for (int v = 0; v < VECTORS; v++) scores[i].vectors[v] = capped(a, scores[i].vectors[v]);
     int64_t first =
-        keys.begin < t->unbiased.begin ? keys.begin : max64(keys.begin, t->unbiased.end);
+        keys.begin < t->seen.unbiased.begin ? keys.begin : max64(keys.begin, t->seen.unbiased.end);
     if (first < keys.end) add_mask(a, t, first, keys.end - first, scores + (first - keys.begin));
 }
 
@@ -164,8 +157,8 @@ static tile_row weigh(tile *t, tile_row *scores, int64_t count) {
 /* `keys` and `values` are the decoded rows of `block`. */
 static void attend(const attention *a, tile *t, range block, const float *keys, const float *values,
                    tile_row *scores) {
-    if (block.end <= t->visible.begin || t->visible.end <= block.begin) return;
-    block.end = min64(block.end, t->visible.end);
+    if (block.end <= t->seen.visible.begin || t->seen.visible.end <= block.begin) return;
+    block.end = min64(block.end, t->seen.visible.end);
     int64_t count = block.end - block.begin, key_size = a->key_size, width = value_rows(a);
     for (int64_t key = 0; key < count; key += HEIGHT)
         multiply(keys + key * key_size, key_size, 1, t->elements, key_size, NULL, scores + key);
@@ -231,7 +224,7 @@ static ggp_status run_tiles(const ggp_args *args, int64_t chunk) {
     range visible = {0, 0};
     for (int64_t i = 0; i < n_tiles; i++) {
         open_tile(&a, group, first + i * TILE, w->rows + i * tile_rows, keys, &w->tiles[i]);
-        visible = hull(visible, w->tiles[i].visible);
+        visible = hull(visible, w->tiles[i].seen.visible);
     }
     for (int64_t key = visible.begin / KEYS_PER_BLOCK * KEYS_PER_BLOCK; key < visible.end;
          key += KEYS_PER_BLOCK) {
