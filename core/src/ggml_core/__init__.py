@@ -3,6 +3,7 @@
 from . import _operators as _operators
 from . import ops
 from ._catalog import buffer_type, buffer_types, device, devices, kernels, plugins
+from ._cgroups import cgroup_folders
 from ._compile import Compiled, compile
 from ._contract.device import Backend, BackendOptions, Device, Event, Program, Timing
 from ._contract.hooks import CONTRACT_VERSION, Registry, hookimpl
@@ -74,6 +75,7 @@ __all__ = [
     "WeightPlan",
     "buffer_type",
     "buffer_types",
+    "cgroup_folders",
     "compile",
     "device",
     "devices",

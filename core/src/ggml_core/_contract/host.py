@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from .._cgroups import memory_limits
 from .._dtypes import Array
 from .._errors import FreedError, OutOfMemoryError
 from .memory import Buffer, Memory
@@ -93,11 +94,12 @@ class HostMemory(Memory):
         return HostBuffer(self, _aligned(np.frombuffer(pages, np.uint8), size, _HUGE_PAGE))
 
     def capacity(self) -> tuple[int, int]:
-        total = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+        free = total = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
         with contextlib.suppress(OSError, IndexError):  # only Linux says what is available
             kibibytes = Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]
-            return int(kibibytes) * 1024, total
-        return total, total
+            free = int(kibibytes) * 1024
+        frees, totals = zip((free, total), *memory_limits(), strict=True)
+        return min(frees), min(totals)
 
 
 def _aligned(data: Array, size: int, alignment: int) -> Array:

@@ -3,8 +3,10 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import NamedTuple
+
+import ggml_core as gg
 
 
 class Limit(NamedTuple):
@@ -25,7 +27,7 @@ def thread_limit(root: Path = Path("/")) -> Limit:
 
 
 def _cgroup_limits(root: Path) -> Iterator[Limit]:
-    for folder in _cgroup_folders(root):
+    for folder in gg.cgroup_folders("cpu", root):
         for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # versions 2 and 1
             with suppress(OSError, ValueError):  # a quota of "max" is no number, and no limit
                 text = " ".join((folder / name).read_text() for name in files)
@@ -34,16 +36,3 @@ def _cgroup_limits(root: Path) -> Iterator[Limit]:
                     # Rounded down: a thread that is throttled holds up the others.
                     source = f"cgroup {files[0]} of {quota / period:g} CPUs"
                     yield Limit(max(quota // period, 1), source)
-
-
-def _cgroup_folders(root: Path) -> set[Path]:
-    """Those of the process and of all above it, since each one's quota holds."""
-    mount = root / "sys/fs/cgroup"
-    folders = {mount}
-    with suppress(OSError):
-        for line in os.fsdecode((root / "proc/self/cgroup").read_bytes()).splitlines():
-            _, controllers, path = line.split(":", 2)
-            if not controllers or "cpu" in controllers.split(","):
-                own = PurePosixPath(path.lstrip("/"))
-                folders |= {mount / controllers / each for each in (own, *own.parents)}
-    return folders
