@@ -1,0 +1,119 @@
+"""Which nodes to use and how to allocate on them, or why there are none."""
+
+import os
+import re
+import sys
+from dataclasses import dataclass
+
+import ggml_core as gg
+
+from . import _native
+from ._topology import Machine, Node, format_list, parse_list
+
+_HBM_BANDWIDTH = 700 << 10  # MiB/s; for telling that a machine with one tier has no DDR
+_XEON_MAX_HBM = 64 << 30  # per socket
+_A64FX = re.compile(r"CPU implementer\s*: 0x46\b.*?CPU part\s*: 0x001\b", re.S)
+
+
+@dataclass(frozen=True)
+class Choice:
+    nodes: frozenset[int]
+    forced: bool = False
+    allocator: str = "kernel"
+
+
+def choose(machine: Machine) -> Choice:
+    """Follow GGML_HBM_NODES and GGML_HBM_ALLOCATOR. Raises `UnavailableError`."""
+    allocator = os.environ.get("GGML_HBM_ALLOCATOR", "").strip().lower() or "kernel"
+    if allocator not in ("kernel", "memkind"):
+        reason = f"GGML_HBM_ALLOCATOR is {allocator!r}"
+        raise gg.UnavailableError(reason, "set it to kernel or memkind, or unset it")
+    if named := os.environ.get("GGML_HBM_NODES", "").strip():
+        return Choice(_named_nodes(machine, named), True, allocator)
+    nodes = _fast_nodes(machine)
+    if error := obstacle(machine, nodes):
+        raise error
+    return Choice(nodes, False, allocator)
+
+
+def obstacle(machine: Machine, nodes: frozenset[int]) -> gg.UnavailableError | None:
+    """What keeps this process from putting pages on the nodes."""
+    if barred := nodes - machine.allowed_nodes:
+        return gg.UnavailableError(
+            f"node {format_list(barred)} is outside this process's cpuset",
+            "add it to cpuset.mems (docker: --cpuset-mems)",
+        )
+    # Where no other node is allowed, pages cannot go astray and the calls are not needed.
+    if nodes != machine.allowed_nodes and (refusal := _native.numa_refusal()):
+        return gg.UnavailableError(
+            f"the NUMA system calls are blocked ({refusal})",
+            "allow mbind and move_pages in the container's seccomp profile",
+        )
+    return None
+
+
+def _named_nodes(machine: Machine, text: str) -> frozenset[int]:
+    present = frozenset(machine.nodes)
+    fix = f"name some of the nodes that have memory ({format_list(present)}), or unset it"
+    try:
+        nodes = parse_list(text)
+    except ValueError:
+        reason = f"GGML_HBM_NODES is {text!r}, not a list such as 2,3 or 8-11"
+        raise gg.UnavailableError(reason, fix) from None
+    if absent := nodes - present:
+        reason = f"GGML_HBM_NODES names node {format_list(absent)}, which this machine lacks"
+        raise gg.UnavailableError(reason, fix)
+    return nodes
+
+
+def _fast_nodes(machine: Machine) -> frozenset[int]:
+    """Those of one socket, since reading another socket's HBM is slower than local DDR."""
+    fast = [node for node in machine.nodes.values() if node.tier == "fast"]
+    if not fast:
+        raise _no_fast_tier(machine)
+    local = [node for node in fast if node.cpus & machine.allowed_cpus]
+    if not local:
+        cpus = format_list(frozenset(cpu for node in fast for cpu in node.cpus))
+        raise gg.UnavailableError(
+            "this process may not run on the CPUs that own the high-bandwidth memory",
+            f"let it run on CPUs {cpus}",
+        )
+    usable = [node for node in local if node.id in machine.allowed_nodes] or local
+
+    def cpus_on(socket: int) -> int:
+        cpus = {cpu for node in usable if node.socket == socket for cpu in node.cpus}
+        return len(cpus & machine.allowed_cpus)
+
+    socket = max((node.socket for node in usable), key=cpus_on)
+    return frozenset(node.id for node in usable if node.socket == socket)
+
+
+def _no_fast_tier(machine: Machine) -> gg.UnavailableError:
+    nodes = list(machine.nodes.values())
+    if sys.platform != "linux":
+        reason = f"high-bandwidth memory can be found only on Linux, not {sys.platform}"
+        fix = "run on Linux, or uninstall ggml-hbm"
+    elif unknown := frozenset(node.id for node in nodes if node.tier == "unknown"):
+        reason = f"no firmware table (HMAT) says how fast node {format_list(unknown)} is"
+        fix = f"if `ggml hbm --probe` shows it is HBM, set GGML_HBM_NODES={format_list(unknown)}"
+    elif any(node.has_cache for node in nodes):
+        reason = "the fast memory is in cache mode, where the hardware decides what it holds"
+        fix = "nothing is needed; to place weights there, choose flat mode in the firmware's setup"
+    elif _is_all_hbm(machine, [node for node in nodes if node.has_cpus]):
+        reason = "this machine has only high-bandwidth memory, so there is nothing to place"
+        fix = "nothing is needed; models are in it already"
+    else:
+        reason = "no high-bandwidth memory: no node is clearly faster than the CPUs' own"
+        fix = (
+            "use a machine with HBM in flat mode, or set GGML_HBM_NODES=0 to try the plugin on DDR"
+        )
+    return gg.UnavailableError(reason, fix)
+
+
+def _is_all_hbm(machine: Machine, nodes: list[Node]) -> bool:
+    processor = machine.read("proc/cpuinfo")
+    if "CPU Max" in processor:
+        sockets = {node.socket for node in nodes}
+        return sum(node.total for node in nodes) <= len(sockets) * _XEON_MAX_HBM
+    slowest = min((node.bandwidth for node in nodes), default=0)
+    return slowest >= _HBM_BANDWIDTH or bool(_A64FX.search(processor))

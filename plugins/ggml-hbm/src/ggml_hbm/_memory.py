@@ -1,0 +1,129 @@
+"""The CPU_HBM memory and its buffers."""
+
+import heapq
+import itertools
+import re
+import threading
+import weakref
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import cast
+
+import ggml_core as gg
+
+from . import _native
+from ._choice import Choice, obstacle
+from ._native import STRIPE, Block
+from ._topology import Machine, format_list
+
+_HOST_SHARE = 0.95  # Taking all that is available would wake the OOM killer.
+_PROMISED_SHARE = 0.98  # Free memory drifts between making a plan and loading it.
+_MAPPING = re.compile(r"^(\w+)-(\w+) .*?^AnonHugePages: +(\d+)", re.M | re.S)
+
+
+class HbmBuffer(gg.HostBuffer):
+    block: Block
+
+    def bytes_per_node(self) -> dict[int, int]:
+        """Where its pages are now, by the kernel's word."""
+        return self.block.bytes_per_node() if self.host_bytes().size else {}
+
+    def huge_page_bytes(self) -> int:
+        """How much of it the kernel granted as huge pages."""
+        end = self.address + self.host_bytes().size
+        mappings = _MAPPING.findall(Path("/proc/self/smaps").read_text(errors="replace"))
+        sizes = (
+            int(k) << 10 for a, b, k in mappings if int(a, 16) < end and self.address < int(b, 16)
+        )
+        return min(sum(sizes), self.size)
+
+
+class HbmMemory(gg.Memory):
+    name = "CPU_HBM"
+    priority = 10
+    zeroed = True
+
+    def __init__(self, machine: Machine, choice: Choice) -> None:
+        self.nodes = choice.nodes
+        self._machine = machine
+        self._obstacle = obstacle(machine, choice.nodes)
+        self._can_place = not _native.numa_refusal()
+        self._from_memkind = choice.allocator == "memkind"
+        self._buffers: weakref.WeakSet[HbmBuffer] = weakref.WeakSet()
+        self._lock = threading.Lock()
+        if self._from_memkind and not self._obstacle:
+            _native.open_memkind(min(self.nodes))
+
+        owners = frozenset(cpu for id in self.nodes for cpu in machine.nodes[id].cpus)
+        self.cpus = owners if owners and not machine.allowed_cpus <= owners else None
+        origin = "forced by GGML_HBM_NODES" if choice.forced else "high-bandwidth"
+        self.description = (
+            f"node {format_list(self.nodes)} ({origin}), {choice.allocator} allocator"
+            + (f"; unusable: {self._obstacle}" if self._obstacle else "")
+        )
+
+    def capacity(self) -> tuple[int, int]:
+        total = sum(self._machine.nodes[id].total for id in self.nodes)
+        return int(sum(self._free_stripes().values()) * _PROMISED_SHARE) * STRIPE, total
+
+    def allocate(self, size: int) -> HbmBuffer:
+        if self._obstacle:
+            raise gg.UnavailableError(f"{self}: {self._obstacle.reason}", self._obstacle.fix)
+        if size < 0:
+            raise gg.ArgumentError(f"{self}: cannot allocate {size} bytes; a size is 0 or more")
+        with self._lock:
+            stripes, free = max(-(-size // STRIPE), 1), self._free_stripes()
+            if stripes > sum(free.values()):
+                raise self._no_room(size, f"{sum(free.values()) * STRIPE:,} are free")
+            try:
+                block = self._placed_block(size, _spread(stripes, free))
+            except OSError as error:
+                raise self._no_room(size, error.strerror or "") from None
+            buffer = cast(HbmBuffer, HbmBuffer.at(self, block.address, size, block.release))
+            buffer.block = block
+            self._buffers.add(buffer)
+        return buffer
+
+    def buffers(self) -> list[HbmBuffer]:
+        """Those that have not been freed."""
+        with self._lock:
+            return [buffer for buffer in self._buffers if not buffer.freed]
+
+    def _free_stripes(self) -> dict[int, int]:
+        if self._obstacle:
+            return {}
+        free = self._machine.free_bytes()
+        ours = sum(free[id] for id in self.nodes)
+        reachable = sum(free.get(id, 0) for id in self._machine.allowed_nodes)
+        available = min(reachable, gg.HOST_MEMORY.capacity()[0]) * _HOST_SHARE
+        share = min(1, available / max(ours, 1))
+        return {id: int(free[id] * share) // STRIPE for id in self.nodes}
+
+    def _placed_block(self, size: int, homes: list[int]) -> Block:
+        block = Block(max(size, 1), self._from_memkind)
+        try:
+            if self._can_place:
+                block.populate(homes)
+                found = block.bytes_per_node()
+                if astray := block.size - sum(found.get(id, 0) for id in self.nodes):
+                    raise self._no_room(size, f"{astray:,} of them landed on other nodes")
+        except BaseException:
+            block.release()
+            raise
+        return block
+
+    def _no_room(self, size: int, cause: str) -> gg.OutOfMemoryError:
+        return gg.OutOfMemoryError(
+            f"{self}: cannot allocate {size:,} bytes on node {format_list(self.nodes)} ({cause}); "
+            "free some of it, or use the buffer type CPU"
+        )
+
+
+def _spread(stripes: int, free: Mapping[int, int]) -> list[int]:
+    """A node for each stripe. Nodes take turns, by their room, so that all serve every tensor."""
+    turns = heapq.merge(*map(_turns, free, free.values()))
+    return [node for _, node in itertools.islice(turns, stripes)]
+
+
+def _turns(node: int, room: int) -> Iterator[tuple[float, int]]:
+    return (((turn + 1) / room, node) for turn in range(room))

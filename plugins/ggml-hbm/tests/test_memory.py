@@ -1,0 +1,135 @@
+"""CPU_HBM on an ordinary machine, with a node named by hand."""
+
+import gc
+import json
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support.models import tiny
+from support.system import apt_install, run
+
+import ggml_core as gg
+from ggml_hbm import _native
+from ggml_hbm._choice import Choice
+from ggml_hbm._memory import HbmMemory
+from ggml_hbm._topology import Machine
+
+MIB = 1 << 20
+NODE = min(Machine().allowed_nodes)
+ALLOCATORS = ["kernel", pytest.param("memkind", marks=pytest.mark.system)]
+
+
+@pytest.fixture
+def memory():
+    return HbmMemory(Machine(), Choice(frozenset([NODE]), forced=True))
+
+
+@pytest.fixture
+def released(monkeypatch):
+    """The sizes of the blocks that have gone back to the system."""
+    sizes, release = [], _native.Block.release
+    monkeypatch.setattr(_native.Block, "release", lambda b: (sizes.append(b.size), release(b)))
+    return sizes
+
+
+def ggml(*arguments, allocator="kernel", nodes=NODE):
+    if allocator == "memkind":
+        apt_install("libmemkind0")
+    settings = {"GGML_HBM_NODES": nodes, "GGML_HBM_ALLOCATOR": allocator}
+    return run([sys.executable, "-m", "ggml_core", *arguments], env=settings).stdout
+
+
+@pytest.mark.parametrize("size", [0, 1, 4097, 2 * MIB, 5 * MIB + 1])
+def test_buffers_are_aligned_zeroed_and_writable_to_the_end(memory, size):
+    buffer = memory.allocate(size)
+    assert buffer.address % (2 * MIB if size >= 2 * MIB else 64) == 0
+    assert buffer.size == size
+    assert not buffer.host_bytes().any()
+    buffer.clear(1)
+    assert buffer.host_bytes().sum() == size
+
+
+@pytest.mark.parametrize("size", [1 << 46, 1 << 64, -1])
+def test_impossible_sizes_raise_and_leave_the_memory_usable(memory, size):
+    with pytest.raises(gg.OutOfMemoryError if size > 0 else gg.ArgumentError, match="CPU_HBM"):
+        memory.allocate(size)
+    assert memory.allocate(64).size == 64
+
+
+def test_a_view_outlives_its_buffer_which_is_released_once(memory, released):
+    buffer = memory.allocate(MIB)
+    view = buffer.host_bytes()[-8:]
+    assert memory.buffers() == [buffer]
+    buffer.free()
+    buffer.free()
+    assert memory.buffers() == []
+    with pytest.raises(gg.FreedError):
+        buffer.bytes_per_node()
+    del buffer
+    gc.collect()
+    view[:] = 3
+    assert (view.sum(), released) == (24, [])
+    del view
+    assert released == [MIB]
+
+
+def test_pages_that_land_elsewhere_are_given_back(memory, released, monkeypatch):
+    memory._can_place = True
+    monkeypatch.setattr(_native.Block, "populate", lambda *_: None)
+    monkeypatch.setattr(_native.Block, "bytes_per_node", lambda _: {NODE: 3 * MIB, 99: MIB})
+    with pytest.raises(gg.OutOfMemoryError, match="1,048,576 of them landed on other nodes"):
+        memory.allocate(4 * MIB)
+    assert released == [4 * MIB]
+
+
+def test_threads_get_separate_buffers(memory):
+    def fill(value):
+        buffer = memory.allocate(10_000)
+        buffer.clear(value)
+        return buffer
+
+    with ThreadPoolExecutor(4) as pool:
+        buffers = list(pool.map(fill, range(64)))
+    assert [set(buffer.host_bytes()) for buffer in buffers] == [{value} for value in range(64)]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_can_use_a_buffer_without_touching_ours(memory):
+    data = memory.allocate(4 * MIB).host_bytes()
+    data[:] = 1
+    if not (child := os.fork()):
+        data += 1
+        os._exit(int(data[-1]))
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 2
+    assert data.max() == 1
+
+
+@pytest.mark.parametrize("allocator", ALLOCATORS)
+def test_the_plugin_is_shown_as_forced(allocator):
+    plugins = json.loads(ggml("plugins", "--json", allocator=allocator))
+    (plugin,) = (plugin for plugin in plugins if plugin["name"] == "hbm")
+    assert plugin["status"] == "ok"
+    assert f"(forced by GGML_HBM_NODES), {allocator} allocator" in plugin["summary"]
+
+
+@pytest.mark.parametrize("allocator", ALLOCATORS)
+def test_a_model_says_the_same_in_hbm(tmp_path, allocator):
+    command = ["run", tiny(tmp_path / "m.gguf", dtype="q4_0"), "hello", "--temp", 0, "-n", 16]
+    in_hbm = ggml(*command, "--buffer-type", "CPU_HBM", "--strict", allocator=allocator)
+    assert in_hbm.strip()
+    assert in_hbm == ggml(*command, "--buffer-type", "CPU")
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("allocator", ["kernel", "memkind"])
+def test_conformance(allocator):
+    assert "mul_mat" in ggml("check", "cpu", "--buffer-type", "CPU_HBM", allocator=allocator)
+
+
+def test_the_command_lists_nodes_even_when_the_plugin_is_unavailable():
+    header, first_node, *_, verdict = ggml("hbm", nodes="none").splitlines()
+    assert header.split()[:5] == ["NODE", "TIER", "CPUS", "FREE", "TOTAL"]
+    assert first_node.split()[0] == str(min(Machine().nodes))
+    assert verdict.startswith("CPU_HBM: unavailable: GGML_HBM_NODES is 'none'")
