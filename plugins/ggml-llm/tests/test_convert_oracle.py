@@ -1,23 +1,24 @@
 """What we convert, against llama.cpp's converter and in llama.cpp itself."""
 
-import shutil
-
 import numpy as np
 import pytest
 from support.checkpoints import LLAMA3_ROPE, checkpoint, use_sentencepiece
-from support.models import SMOLLM2, convert_with_llama_cpp, oracle, smollm2, smollm2_folder
+from support.models import SMOLLM2, convert_with_llama_cpp, oracle, smollm2
 from support.system import run
 
 from ggml_llm._convert import convert
 from ggml_llm._gguf import GgufFile, Strings
 from ggml_llm._repository import Repository, open_repository
+from ggml_llm._vocabulary import TokenKind
 
 pytestmark = pytest.mark.system
 
 
 def complete(model, prompt):
-    options = ["-n", 12, "--temp", 0, "-c", 128, "-t", 1, "-no-cnv", "--ignore-eos"]
-    return run([oracle("completion"), "-m", model, "-p", prompt, *options], errors="replace").stdout
+    """Greedy text. llama-completion prints from a thread, and can exit before it has finished."""
+    text = run([oracle("simple"), "-m", model, "-n", 8, prompt], errors="backslashreplace").stdout
+    assert prompt in text
+    return text
 
 
 def assert_same_model(ours, theirs):
@@ -31,36 +32,41 @@ def assert_same_model(ours, theirs):
         else:
             assert np.array_equal(ours.tensors[name].data, tensor.data), name
     for key, value in theirs.metadata.items():
-        if not key.startswith("general.") and not key.endswith(("add_space_prefix", "scores")):
+        if key.endswith("scores"):  # Padding tokens have arbitrary ones.
+            used = theirs.metadata["tokenizer.ggml.token_type"] != TokenKind.UNUSED
+            assert np.array_equal(ours.metadata[key][used], value[used])
+        elif not key.startswith("general."):
             read = list if isinstance(value, Strings | np.ndarray) else str
             assert read(ours.metadata[key]) == read(value), key
 
 
-@pytest.mark.parametrize("dtype", ["f16", "q8_0", "q4_0"])
-def test_llama_cpp_runs_our_smollm2(tmp_path, dtype):
-    ours = tmp_path / "ours.gguf"
-    convert(open_repository(SMOLLM2), ours, dtype)
-    if dtype == "f16":
-        assert_same_model(ours, smollm2(dtype))
-    assert "Paris" in complete(ours, "The capital of France is")
-    ours.unlink()
+def test_smollm2_in_f16_equals_llama_cpps(tmp_path):
+    convert(open_repository(SMOLLM2), tmp_path / "ours.gguf", "f16")
+    assert_same_model(tmp_path / "ours.gguf", smollm2("f16"))
+    assert "Paris" in complete(tmp_path / "ours.gguf", "The capital of France is")
 
 
-@pytest.mark.parametrize("arch", ["llama", "qwen2", "qwen3"])
-def test_tiny_models_equal_llama_cpps(tmp_path, arch):
-    if arch == "llama":
-        folder = checkpoint(
-            tmp_path / arch, dtype="bf16", shards=2, config={"rope_scaling": LLAMA3_ROPE}
-        )
-        use_sentencepiece(folder)
-    else:  # Their converter knows byte-level tokenizers only by a hash, so this takes a real one.
-        embedding = np.random.default_rng(0).standard_normal((49152, 64))
-        tensors = {"model.embed_tokens.weight": embedding}
-        folder = checkpoint(
-            tmp_path / arch, arch, tied=True, config={"vocab_size": 49152}, tensors=tensors
-        )
-        for name in ("tokenizer.json", "tokenizer_config.json"):
-            shutil.copyfile(smollm2_folder() / name, folder / name)
+def test_smollm2_in_q4_0_is_what_llama_quantize_makes(tmp_path):
+    convert(open_repository(SMOLLM2), tmp_path / "ours.gguf", "q4_0")
+    ours, theirs = GgufFile(tmp_path / "ours.gguf"), GgufFile(smollm2("q4_0"))
+    for name, tensor in theirs.tensors.items():
+        assert ours.tensors[name].dtype == tensor.dtype
+        # Theirs went through F16, which rounds the very smallest weights.
+        assert np.mean(ours.tensors[name].data != tensor.data) < 1e-4, name
+    assert complete(ours.path, "Once upon a time") == complete(theirs.path, "Once upon a time")
+
+
+@pytest.mark.parametrize(
+    ("arch", "options"),
+    [
+        ("llama", {"dtype": "bf16", "shards": 2, "config": {"rope_scaling": LLAMA3_ROPE}}),
+        ("qwen2", {"dtype": "f16", "tied": True}),
+        ("qwen3", {}),
+    ],
+)
+def test_tiny_models_equal_llama_cpps(tmp_path, arch, options):
+    folder = checkpoint(tmp_path / arch, arch, **options)
+    use_sentencepiece(folder)  # Their converter takes only byte-level tokenizers that it has seen.
     ours = tmp_path / "ours.gguf"
     convert(Repository(folder), ours, "q8_0")
     theirs = convert_with_llama_cpp(folder, tmp_path / "theirs.gguf", "q8_0")

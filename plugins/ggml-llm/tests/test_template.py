@@ -1,7 +1,9 @@
+import json
 import time
 
 import pytest
-from support.models import CHATML, tiny
+from support.models import CHATML, converter_python, llama_cpp_source, tiny
+from support.system import run
 
 import ggml_core as gg
 from ggml_llm._errors import TemplateError
@@ -115,3 +117,27 @@ def test_bad_templates_say_why(load, source, message):
 def test_bad_messages_are_refused_with_an_example(load, messages):
     with pytest.raises(gg.ArgumentError, match="as in"):
         load()[0].encode(messages)
+
+
+TRANSFORMERS = """
+import json, sys
+from transformers.utils.chat_template_utils import render_jinja_template
+sources, messages, names = json.load(sys.stdin)
+rendered = [render_jinja_template([messages], chat_template=each, **names) for each in sources]
+json.dump([texts[0] for texts, _ in rendered], sys.stdout)
+"""
+
+
+@pytest.mark.system
+def test_real_templates_render_as_in_transformers(load):
+    folder = llama_cpp_source() / "models" / "templates"
+    families = ("meta-llama-*", "Qwen-Qwen[23]*", "*R1-Distill*", "*Mistral-Nemo*", "*SmolLM*")
+    sources = [path.read_text("utf-8") for each in families for path in folder.glob(each)]
+    assert len(sources) >= len(families)
+    messages = [{"role": "system", "content": "Be brief."}, *HI]
+    messages += [{"role": "assistant", "content": "<think>é</think> Hello\n"}, *HI]
+    names = {"add_generation_prompt": True, "bos_token": "<s>", "eos_token": "</s>"}
+    names["date_string"] = "1 May 2025"
+    given = json.dumps([sources, messages, names])
+    theirs = json.loads(run([converter_python(), "-c", TRANSFORMERS], input=given).stdout)
+    assert [load(each)[0].render(messages, **names) for each in sources] == theirs

@@ -67,6 +67,7 @@ def _metadata(repository: Repository, config: Config) -> Json:
         entries["scores"] = [each.score for each in table]
     entries |= _roles(repository, config, settings, entries["tokens"])
     entries |= _additions(fast, settings)
+    entries["clean_spaces"] = bool(settings.get("clean_up_tokenization_spaces"))
     metadata = {f"tokenizer.ggml.{key}": value for key, value in entries.items()}
     if template := _chat_template(repository, settings):
         metadata["tokenizer.chat_template"] = template
@@ -79,7 +80,8 @@ def _byte_pairs(repository: Repository, fast: Json) -> tuple[dict[int, _Token], 
     _require(repository, "normalizer", _kinds(fast.get("normalizer")), {"NFC"})
     tokens = {number: _Token(text) for text, number in fast["model"]["vocab"].items()}
     merges = [" ".join(pair) for pair in _merges(fast)]
-    return tokens, {"model": "gpt2", "pre": _splitter_name(repository, fast), "merges": merges}
+    name = _splitter_name(repository, fast)
+    return tokens, {"model": "gpt2", "pre": name, "merges": merges, "add_space_prefix": False}
 
 
 def _splitter_name(repository: Repository, fast: Json) -> str:

@@ -167,6 +167,8 @@ def _write_header(
 def _whole_or_nothing(target: Path) -> Iterator[Path]:
     """A draft that replaces `target` at the end. Where it can be nameless, no kill leaves it."""
     target.parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(target.parent, os.W_OK):
+        raise gg.ArgumentError(f"{target.parent} is not writable; put {target.name} elsewhere")
     named = target.with_name(f".{target.name}.{os.urandom(4).hex()}.part")
     try:
         descriptor = os.open(target.parent, os.O_TMPFILE | os.O_RDWR, 0o666)
