@@ -271,8 +271,11 @@ def test_the_reference_passes_and_every_op_has_cases():
 
 
 def test_an_asynchronous_card_with_few_ops_passes_and_its_table_says_why_not_more(ggml):
-    done = ggml(new_card(AsyncCard, ops={"neg", "get_rows"}), "ggml check card")
+    card = new_card(AsyncCard, ops={"neg", "get_rows"})
+    card.description, card.details = "made up", {"driver": "1.2"}
+    done = ggml(card, "ggml check card")
     assert done.exit_code == 0, done.output
+    assert done.output.startswith("card: made up\n  driver: 1.2\n")
     rows = {words[0]: words[1:] for words in map(str.split, done.output.splitlines()) if words}
     assert rows["neg"] == ["10", "0", "0", "card_neg"]
     assert rows["sqrt"] == ["0", "10", "0", "no", "sqrt", "here"]
@@ -339,6 +342,25 @@ def test_a_model_names_the_first_op_that_diverges(ggml, model):
     assert done.exit_code == 1
     assert "the first op that diverges is number 3, neg(f32 (4, 4))" in done.output
     assert "soft_max" not in done.output
+
+
+def test_a_model_s_outliers_excuse_8_bit_activations_but_not_4_bit_ones(model):
+    rng = np.random.default_rng(0)
+    weights, x = rng.normal(size=(64, 32)), rng.normal(size=(8, 32))
+    weights[:, 0], x[:, 0] = 0, 30
+    gg.plugins()[0].extras["run_model"] = lambda path, device: gg.ops.mul_mat(
+        gg.tensor(weights, "q8_0", device=device), x
+    ).numpy()
+
+    def rounding_to(kind):
+        def run(op):
+            weights, x = op.arrays()
+            return kind.decode(kind.encode(x)) @ weights.T
+
+        return with_run("mul_mat", run)
+
+    assert conformance.check_model(rounding_to(gg.dtype("q8_0")), model).ok
+    assert not conformance.check_model(rounding_to(gg.dtype("q4_0")), model).ok
 
 
 @pytest.mark.parametrize(

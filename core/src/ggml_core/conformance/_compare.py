@@ -1,12 +1,11 @@
 """How near to the reference a result must be."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from .._contract.op import Op, Slot
 from .._dtypes import Array
 from ._report import require
+from ._trial import Trial
 
 # Limits on sum((got - want)**2) / sum(want**2). Products may round their inputs to 8 bits.
 _DEFAULT_LIMIT = 1e-7
@@ -23,8 +22,9 @@ _OP_LIMITS = {
 _TYPE_LIMITS = {"f16": 2.0**-20, "bf16": 2.0**-14}
 
 
-def compare(ops: Sequence[Op], slot: Slot, got_bytes: Array, want_bytes: Array) -> None:
-    """Fail unless the bytes that `ops` left in `slot` are near enough to the reference's."""
+def compare(trial: Trial, slot: Slot, got_bytes: Array) -> None:
+    """Fail unless the bytes that a device left in `slot` are near enough to the reference's."""
+    ops, want_bytes = trial.ops, trial.results[slot]
     if np.array_equal(got_bytes, want_bytes):
         return
     got, want = _values(slot, got_bytes), _values(slot, want_bytes)
@@ -44,9 +44,21 @@ def compare(ops: Sequence[Op], slot: Slot, got_bytes: Array, want_bytes: Array) 
     steps = 126 if slot.dtype == "q8_0" else 7
     step = np.abs(want[finite]).max(initial=0) / steps if slot.dtype.is_quantized else 0
     require(
-        error <= limit * energy + step**2,
+        error <= limit * energy + step**2 + trial.allowance,
         f"{where}; NMSE {error / energy:.2g}, limit {limit:.2g}",
     )
+
+
+def rounding_allowance(op: Op) -> float:
+    """Twice the squared error expected of a quantized product that rounds rows of x to 8 bits.
+
+    It is small for random values, but a real model's rows have outliers that coarsen the rest.
+    """
+    if op.name != "mul_mat" or not op.operands[0].dtype.is_quantized:
+        return 0.0
+    weights, x = op.arrays()
+    steps = np.abs(x, dtype=np.float64).max(axis=-1) / 127
+    return float(2 * np.square(steps).sum() / 12 * np.square(weights).sum())
 
 
 def _values(slot: Slot, data: Array) -> Array:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from .._catalog import BufferTypeLike, DeviceLike, plugins
 from .._contract.op import Op
 from .._errors import UnavailableError
+from ._compare import rounding_allowance
 from ._replay import Replay
 from ._report import ConformanceError, Report, require
 from ._target import Target
@@ -30,6 +31,7 @@ def check_model(
     def repeat(ops: Sequence[Op]) -> None:
         for op in ops:
             trial, number = Trial.record([op]), len(report.results) + 1
+            trial.allowance = rounding_allowance(op)
             subject = f"the first op that diverges is number {number}, {trial}"
             with report.checking(f"{op.name}.{number}", subject) as result:
                 result.replay = report.command

@@ -96,5 +96,5 @@ class Replay:
             self.twins[slot].write(data)
 
     def compare(self, results: dict[Slot, Array]) -> None:
-        for slot, want in self.trial.results.items():
-            compare(self.trial.ops, slot, results[slot], want)
+        for slot, data in results.items():
+            compare(self.trial, slot, data)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from .._contract.device import Device
 from .._errors import BackendError
 
 _SHOWN_PER_ROW = 3
@@ -45,6 +46,7 @@ class Result:
 class Report:
     """All results for one device. `str()` is the support table, followed by the failures."""
 
+    device: Device
     command: str
     """The `ggml check` command, seed included, that gives the same results."""
     results: list[Result] = field(default_factory=list)
@@ -74,7 +76,9 @@ class Report:
         require(self.ok, "\n".join([self._totals(), *self._failure_lines()]))
 
     def __str__(self) -> str:
-        lines = [f"{'check':<20}passed  refused  failed  kernels, or why not"]
+        lines = [f"{self.device}: {self.device.description}".removesuffix(": ")]
+        lines += [f"  {key}: {value}" for key, value in self.device.details.items()]
+        lines += ["", f"{'check':<20}passed  refused  failed  kernels, or why not"]
         lines += [_row(name, results) for name, results in _by_row(self.results).items()]
         return "\n".join([*lines, "", *self._failure_lines(), self._totals()])
 

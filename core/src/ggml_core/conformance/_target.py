@@ -31,7 +31,7 @@ class Target:
             if isinstance(each, Layout) and memory.is_host and found.reads(each)
         ]
         named = ["--buffer-type", str(buffer_type)] if buffer_type else []
-        report = Report(shlex.join(["ggml", "check", found.name, *named, *flags]))
+        report = Report(found, shlex.join(["ggml", "check", found.name, *named, *flags]))
         return cls(found, memory, [layout] if layout else readable, layout is not None, report)
 
     def attempt(self, replay: Replay, result: Result) -> None:

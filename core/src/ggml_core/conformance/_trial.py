@@ -19,6 +19,8 @@ class Trial:
     """The bytes of each tensor that must be right afterwards. Temporaries are not among them."""
     error: IndexRangeError | None = None
     """What the reference raised, if it did."""
+    allowance: float = 0.0
+    """Squared error that these inputs justify, beyond the usual limits."""
 
     @classmethod
     def record(cls, ops: Sequence[Op]) -> "Trial":
