@@ -43,7 +43,7 @@ def test_it_is_exact_and_the_same_on_any_threads(kind, seed):
     tokens = rng.choice([1, 2, 8] if seed % 2 else [9, 40, 150])
     heads, group = int(rng.integers(1, 4)), rng.choice([1, 2, 3, 4, 7])
     key_size, value_size = rng.choice([8, 40, 64, 128] if seed < 12 else [1, 7, 20, 33], 2)
-    length, softcap = rng.choice([1, 31, 64, 129, 700]), float(rng.choice([0, 0, 3]))
+    length, softcap = rng.choice([1, 31, 64, 129, 700]), float(rng.choice([0, 0, 3, 1e6]))
     context = length + rng.integers(0, 90)
     q = 2 * rng.standard_normal((heads * group, tokens, key_size), np.float32)
     k, v = (rng.standard_normal((context, heads, n)).astype("f2") for n in (key_size, value_size))

@@ -74,8 +74,10 @@ static inline void prefetch(const char *start, int64_t bytes) {
     for (int64_t byte = 0; byte < bytes; byte += CACHE_LINE) __builtin_prefetch(start + byte, 0, 2);
 }
 
+/* softcap * tanh(score). Near 0 the exact formula cancels, and the series takes over. */
 static inline vf capped(const attention *a, vf score) {
-    return a->softcap * (1 - 2 / (1 + vf_exp(2 * score))); /* tanh */
+    vf square = score * score, series = score * (1 - square * (1.0f / 3 - square * (2.0f / 15)));
+    return a->softcap * vf_select(square < 0.01f, series, 1 - 2 / (1 + vf_exp(2 * score)));
 }
 
 /* What the masks of some queries say about a range of keys. It may say less than it could. */
