@@ -11,7 +11,7 @@ import numpy as np
 
 import ggml_core as gg
 
-from ._decoder import BATCH_SIZES, SCORED_BATCH, Decoder, Logits
+from ._decoder import SCORED_BATCH, Decoder, Logits, largest_batch
 
 
 @dataclass(eq=False)
@@ -65,14 +65,18 @@ class Cache:
 
     def extend(self, text: Text, tokens: Sequence[int]) -> Logits:
         """Append tokens that fit the context, and return the last one's logits, in `text`."""
-        for batch in self.decoder.split(tokens, len(text.tokens), BATCH_SIZES[-1]):
-            self._run(text, batch, text.logits)
-        return text.logits.reshape(-1)
+        while tokens:
+            size = largest_batch(self.decoder.context - len(text.tokens))
+            self._run(text, tokens[:size], text.logits)
+            tokens = tokens[size:]
+        return text.logits.ravel()
 
     def score(self, text: Text, tokens: Sequence[int]) -> Iterator[Logits]:
         """Append tokens that fit the context, and yield the logits of all, batch by batch."""
-        for batch in self.decoder.split(tokens, len(text.tokens), SCORED_BATCH):
-            yield self._run(text, batch, None)
+        while tokens:
+            size = largest_batch(min(self.decoder.context - len(text.tokens), SCORED_BATCH))
+            yield self._run(text, tokens[:size], None)
+            tokens = tokens[size:]
 
     def close(self) -> None:
         """Wait for the running batch, and refuse all later ones."""

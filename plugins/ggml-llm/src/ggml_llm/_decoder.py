@@ -1,6 +1,7 @@
 """The compiled graph, run on one batch of tokens at a time."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,9 +22,14 @@ BATCH_SIZES = (1, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
 SCORED_BATCH = 64
 
 
+def largest_batch(room: int) -> int:
+    """The most tokens to run at once, if they and their padding must fit into `room`."""
+    return BATCH_SIZES[bisect_right(BATCH_SIZES, room) - 1]
+
+
 def working_bytes(architecture: Architecture, context: int) -> int:
     """An upper estimate of the memory that a batch needs besides weights and cache."""
-    batch = min(BATCH_SIZES[-1], context)
+    batch = largest_batch(context)
     activations = batch * (3 * architecture.hidden + 4 * architecture.width)
     logits = min(SCORED_BATCH, context) * architecture.vocabulary
     return 4 * (activations + logits) + 2 * batch * context
@@ -54,24 +60,14 @@ class Decoder:
         ramp = np.repeat(np.array([0, -np.inf], np.float16), [context, context - 1])
         self._masks = sliding_window_view(ramp, context)[::-1]
 
-    def split(self, tokens: Sequence[int], past: int, limit: int) -> Iterator[Sequence[int]]:
-        """Cut `tokens` into batches of at most `limit` that, with padding, fit the context."""
-        done = 0
-        while done < len(tokens):
-            room = min(limit, self.context - past - done)
-            size = max(size for size in BATCH_SIZES if size <= room)
-            yield tokens[done : done + size]
-            done += size
-
     def run(self, tokens: Sequence[int], past: int, out: Logits | None = None) -> Logits:
         """Run one batch after `past` tokens, and return each token's logits.
 
         Given `out`, of shape (1, vocabulary), only the last token's are computed, into it.
         """
-        size = next(size for size in BATCH_SIZES if size >= len(tokens))
+        size = BATCH_SIZES[bisect_left(BATCH_SIZES, len(tokens))]
         # Padding is run as tokens. No real one sees it, and later ones overwrite its cache rows.
-        self._tokens[:size] = 0
-        self._tokens[: len(tokens)] = tokens
+        self._tokens[:size] = [*tokens, *[0] * (size - len(tokens))]
         last = None if out is None else len(tokens) - 1
         if out is None:
             out = np.empty((size, self.vocabulary), np.float32)

@@ -19,14 +19,14 @@ FinishReason: TypeAlias = Literal["end of turn", "stop string", "max tokens", "c
 
 @dataclass
 class Usage:
-    """The work of one generation so far. Seconds include the consumer's time between pieces."""
+    """The work of one generation so far. Times include the consumer's between pieces."""
 
     prompt_tokens: int
     cached_tokens: int = 0
     """Tokens of the prompt that the KV cache already held."""
     prompt_seconds: float = 0.0
-    decoding_steps: int = 0
-    decoding_seconds: float = 0.0
+    decoding_speed: float = 0.0
+    """Tokens per second. The first step may have to be compiled, so it counts only when alone."""
 
 
 @dataclass
@@ -110,10 +110,13 @@ def _tokens(
         started = time.perf_counter()
         for step in range(limit):
             token = request.sampler.pick(cache.extend(text, pending))
-            elapsed = time.perf_counter() - started
+            now = time.perf_counter()
             if step == 0:
-                usage.prompt_seconds = elapsed
-            usage.decoding_steps, usage.decoding_seconds = step, elapsed - usage.prompt_seconds
+                usage.prompt_seconds = now - started
+            else:
+                usage.decoding_speed = max(step - 1, 1) / (now - started)
+            if step < 2:
+                started = now
             if token in vocabulary.ends:
                 progress.finish_reason = "end of turn"
                 return

@@ -17,6 +17,8 @@ class StopFilter:
 
     def push(self, piece: str) -> str:
         """The text that is now known to come before any stop string."""
+        if not self._stops:
+            return piece
         if self.stopped:
             return ""
         text = self._held + piece

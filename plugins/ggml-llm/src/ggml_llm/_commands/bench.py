@@ -5,9 +5,8 @@ import json
 import random
 import statistics
 import time
-from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import click
@@ -97,13 +96,11 @@ def _measure(
 
 def _profile(timings: Iterable[gg.Timing], total: float, repetitions: int) -> list[dict[str, Any]]:
     """Seconds per run and share of the whole, for each op and kernel and for the rest."""
-    spent: defaultdict[tuple[str, str], float] = defaultdict(float)
-    for timing in timings:
-        spent[timing.op, timing.kernel] += timing.seconds
-    spent["(outside kernels)", ""] = max(total - sum(spent.values()), 0.0)
+    parts = [timing for timing in timings if timing.seconds]
+    rest = max(total - sum(timing.seconds for timing in parts), 0.0)
     return [
-        {"op": op, "kernel": kernel, "seconds": seconds / repetitions, "share": seconds / total}
-        for (op, kernel), seconds in sorted(spent.items(), key=lambda item: -item[1])
+        asdict(timing) | {"seconds": timing.seconds / repetitions, "share": timing.seconds / total}
+        for timing in (*parts, gg.Timing("(outside kernels)", "", rest))
     ]
 
 

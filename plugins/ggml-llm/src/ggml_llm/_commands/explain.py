@@ -9,7 +9,7 @@ import click
 
 import ggml_core as gg
 
-from .._decoder import BATCH_SIZES
+from .._decoder import largest_batch
 from .._runtime import Runtime
 from .._settings import Settings
 from ._options import context_option, json_option, model_options
@@ -27,7 +27,7 @@ def command(
 ) -> None:
     """Say where a model would live and run, and why, without loading it."""
     with Runtime(model, replace(settings, context=context or None)) as runtime:
-        batch = max(size for size in BATCH_SIZES if size <= runtime.context)
+        batch = largest_batch(runtime.context)
         reports = {"decoding": runtime.explain(1), "prompt": runtime.explain(batch)}
         facts = _facts(runtime, reports)
         click.echo(

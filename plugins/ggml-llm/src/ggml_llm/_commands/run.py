@@ -1,5 +1,6 @@
 """`ggml run`."""
 
+import gc
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -70,6 +71,7 @@ def command(
     options |= {"max_tokens": None if predict < 0 else predict, "seed": None if seed < 0 else seed}
     history = [] if system_prompt is None else [{"role": "system", "content": system_prompt}]
 
+    gc.freeze()  # or compiling would set off a search through all that was imported
     runtime = Runtime(model, replace(settings, context=context or None))
     with Model(runtime) as loaded:
         chat = partial(_reply, partial(loaded.chat, **options), history)
@@ -137,9 +139,7 @@ def _status(runtime: Runtime, generation: Generation) -> str:
         kernels = {step.kernel for step in steps if step.device == device and step.op == "mul_mat"}
         parts.append(f"{device} ({', '.join(sorted(kernels))})" if any(kernels) else device)
     usage = generation.usage
-    if usage.prompt_seconds:
-        fresh = usage.prompt_tokens - usage.cached_tokens
-        parts.append(f"prompt {fresh} tokens at {fresh / usage.prompt_seconds:.1f} tokens/s")
-    speed = usage.decoding_steps and usage.decoding_steps / usage.decoding_seconds
-    parts.append(f"output {len(generation.tokens)} tokens at {speed:.1f} tokens/s")
+    fresh = usage.prompt_tokens - usage.cached_tokens
+    parts.append(f"prompt {fresh} tokens in {usage.prompt_seconds:.2f} s")
+    parts.append(f"output {len(generation.tokens)} tokens at {usage.decoding_speed:.1f} tokens/s")
     return " | ".join([*parts, generation.finish_reason or "interrupted"])
