@@ -21,7 +21,7 @@ from ._dtypes import Array, DType, Shape, as_bytes, as_values, dtype_for
 from ._errors import ArgumentError, ShapeError
 from ._graph import TRANSFER, Call, Node, View, current_trace, home_device
 from ._report import Report
-from ._scheduler.executor import allocate
+from ._scheduler.executor import Executable, allocate
 
 
 class Tensor:
@@ -111,6 +111,7 @@ class Tensor:
                     return
                 node.slot, node.call = Slot(node.dtype, node.shape, HOST_MEMORY), None
             buffer, node.slot.buffer = node.slot.buffer, None
+            Executable.frees += 1
             if buffer is not None and node.owns_buffer:
                 buffer.free()
 

@@ -90,10 +90,13 @@ class Traced:
             for at, slot in self._inputs.items()
             if slot.memory.is_host
         }
+        self._host_outputs = {
+            at: output.raw() for at, output in enumerate(self._outputs) if _is_array(output)
+        }
 
     def unbind(self) -> None:
         self.executable = None
-        self._host_inputs = {}
+        self._host_inputs, self._host_outputs = {}, {}
 
     def run(self, values: Sequence[Any], out: Array | Sequence[Array] | None) -> Any:
         assert self.executable is not None
@@ -117,8 +120,11 @@ class Traced:
             values[at].write(self._inputs[at].read())
         if targets is None:
             return self._pack(map(self._copy_out, self._results, self._outputs))
-        for target, output in zip(targets, self._outputs, strict=True):
-            _read_into(target, output)
+        for at, target in enumerate(targets):
+            if at in self._host_outputs:
+                target[...] = self._host_outputs[at]
+            else:
+                _read_into(target, self._outputs[at])
         return out
 
     def _checked_targets(self, out: Array | Sequence[Array]) -> Sequence[Array]:
@@ -179,6 +185,12 @@ def _copy_in(slot: Slot, value: Tensor) -> None:
         slot.copy_from(operand.slot)
     else:
         slot.write(as_bytes(operand.raw()))
+
+
+def _is_array(output: Operand) -> bool:
+    """Whether NumPy can read it where it lies."""
+    slot = output.slot
+    return slot.memory.is_host and slot.layout is None and slot.dtype.numpy is not None
 
 
 def _read_into(target: Array, output: Operand) -> None:

@@ -3,15 +3,12 @@
 import contextlib
 from collections.abc import Callable, Mapping
 from functools import partial
-from operator import attrgetter
 
 from .._contract.device import Backend, BackendOptions, Device, Program
 from .._contract.memory import Buffer, Memory
 from .._errors import OutOfMemoryError
 from .placement import Copy
 from .plan import Plan
-
-_buffer_of = attrgetter("buffer")
 
 
 def allocate(memory: Memory, size: int) -> Buffer:
@@ -37,10 +34,14 @@ class Backends(dict[Device, Backend]):
 class Executable:
     """A plan whose runs are prepared programs."""
 
+    frees = 0
+    """Tensors freed so far. While it stands still, a run need not look at hundreds of weights."""
+
     def __init__(self, plan: Plan, arenas: Mapping[Memory, Buffer], backends: Backends) -> None:
         for slot in plan.arena_slots:
             slot.buffer = arenas[slot.memory]
         self._stored = plan.stored
+        self._frees_seen = Executable.frees
         # Programs hold bare addresses, so a `free` on another thread must not unmap them.
         buffers = {slot.live_buffer() for slot in plan.stored}
         self._pinned = [buffer.host_bytes() for buffer in buffers if buffer.memory.is_host]
@@ -55,9 +56,10 @@ class Executable:
                 self._stages.append(partial(_finish, self.programs[-1], backend))
 
     def run(self) -> None:
-        if not all(map(_buffer_of, self._stored)):
+        if (frees := Executable.frees) != self._frees_seen:
             for slot in self._stored:
                 slot.live_buffer()
+            self._frees_seen = frees
         for stage in self._stages:
             stage()
 
