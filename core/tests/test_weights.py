@@ -41,7 +41,10 @@ class Backwards(gg.Layout):
 
 class Host(gg.Device):
     name = "host"
-    capabilities = frozenset({"kernels"})
+
+    def reads(self, buffer_type):
+        """Nothing of an installed plugin, whose priority would change the plans."""
+        return buffer_type is gg.HOST_MEMORY or isinstance(buffer_type, Fast | Backwards)
 
     def supports(self, op):
         if op.name != "mul_mat" and any(each.slot.layout for each in op.operands):
