@@ -220,3 +220,20 @@ def test_threads_share_tensors_and_compiled_functions():
 def test_misusing_compile_is_explained(misuse, words):
     with pytest.raises(gg.GgmlError, match=words):
         misuse()
+
+
+def test_a_reader_that_cannot_run_does_not_block_writes():
+    table, other = gg.zeros((2, 32)), gg.tensor(ONES)
+    stray, orphan, sound = ops.get_rows(table, gg.tensor([9])), table + other, table + 1
+    other.free()
+    ops.set_rows(table, ONES[:1], ROW)
+    assert table.numpy()[:, 0].tolist() == [0, 1]
+    np.testing.assert_array_equal(sound.numpy(), 1)
+    for reader, error in ((stray, gg.IndexRangeError), (orphan, gg.FreedError)):
+        with pytest.raises(error):
+            reader.numpy()
+
+
+def test_options_may_be_one_device_and_a_numpy_integer():
+    step = gg.compile(ops.neg, devices="reference", threads=np.int64(2))
+    assert devices_of(step.explain(ONES)) == ["reference"]

@@ -1,5 +1,7 @@
+import copy
 import gc
 import math
+import pickle
 
 import gguf
 import numpy as np
@@ -118,6 +120,9 @@ def test_views_of_block_types(dtype):
         lambda a, b: a.reshape(3, 2, 2) @ b.reshape(2, 2),
         lambda a, b: b.reshape(2, 2) @ a.reshape(3, 2, 2),
         lambda a, b: a + np.arange(4),
+        lambda a, b: np.arange(3) @ a + b,
+        lambda a, b: a * math.inf,
+        lambda a, b: np.transpose(a) * int(b[0] * 0 + 2),
     ],
 )
 def test_operators_are_numpys(formula):
@@ -178,6 +183,14 @@ def test_write_goes_through_views_and_after_pending_readers(device):
         (lambda: gg.tensor("text"), TypeError, "real numbers"),
         (lambda: gg.tensor([[1], [1, 2]]), ValueError, "do not form an array"),
         (lambda: gg.tensor(noise(1, 1, 1, 1, 1)), ValueError, "at most 4 axes"),
+        (lambda: gg.tensor([1, 300], "i8"), TypeError, "i8 cannot hold 300"),
+        (lambda: gg.tensor([1, np.nan], "i32"), TypeError, "i32 cannot hold nan"),
+        (lambda: gg.tensor(np.uint64([2**63])), TypeError, "i64 cannot hold"),
+        (lambda: gg.zeros(1, "i16").write([-1e5]), TypeError, "i16 cannot hold"),
+        (lambda: gg.zeros(32, "bf16")[::2].write(noise(16)), ValueError, "read-only"),
+        (lambda: gg.ops.mul_mat(noise(32), gg.zeros((2, 32), "q4_0")), TypeError, "swap"),
+        (lambda: gg.device(None), LookupError, "None.*reference"),
+        (lambda: int(gg.zeros(2)), ValueError, "not one number"),
         (lambda: gg.zeros(6).reshape(4, -1), ValueError, "6 elements"),
         (lambda: gg.zeros((2, 2)).transpose(0, 0), ValueError, "not an order"),
     ],
@@ -224,3 +237,18 @@ def test_a_native_allocation_is_released_after_its_last_view():
     assert not released
     del view
     assert released == [1]
+
+
+def test_a_type_equals_its_names_and_no_other():
+    assert gg.dtype("f32") == "F32"
+    assert gg.dtype("f32") == np.float32
+    assert gg.dtype("i8") != np.dtype("i8")  # NumPy counts bytes
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda t: pickle.loads(pickle.dumps(t))])
+def test_a_copy_has_memory_of_its_own(clone):
+    original = gg.tensor(np.ones((2, 32)), "q4_0")
+    twin = clone(original)
+    original.write(np.zeros((2, 32)))
+    assert (twin.dtype, twin.device) == (original.dtype, original.device)
+    assert gg.ops.get_rows(twin, [1]).numpy().tolist() == [[1] * 32]

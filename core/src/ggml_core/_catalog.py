@@ -12,6 +12,7 @@ from ._discovery import Plugin, discover, load
 from ._errors import ArgumentError, BackendError, UnavailableError
 
 DeviceLike: TypeAlias = Device | str
+Devices: TypeAlias = DeviceLike | Sequence[DeviceLike] | None
 BufferTypeLike: TypeAlias = BufferType | str
 Ranked = TypeVar("Ranked", Device, Kernel, BufferType)
 
@@ -70,24 +71,27 @@ def kernels() -> list[Kernel]:
     return list(_catalog().kernels)
 
 
-def device(name: str) -> Device:
+def device(name: DeviceLike) -> Device:
     """The device called `name`. Raises `UnavailableError` with the reason if there is none."""
+    if isinstance(name, Device):
+        return name
     for each in _catalog().devices:
         if each.name in (name, f"{name}:0"):
             return each
-    raise _absent("device", name, _catalog().devices)
+    raise _absent("device", str(name), _catalog().devices)
 
 
 def buffer_type(name: str) -> BufferType:
     """The memory or layout called `name`, in either case."""
     for each in _catalog().buffer_types:
-        if each.name.lower() == name.lower():
+        if each.name.lower() == str(name).lower():
             return each
-    raise _absent("buffer type", name, _catalog().buffer_types)
+    raise _absent("buffer type", str(name), _catalog().buffer_types)
 
 
-def resolve_device(given: DeviceLike) -> Device:
-    return given if isinstance(given, Device) else device(str(given))
+def resolve_devices(given: Devices) -> list[Device]:
+    listed = [given] if isinstance(given, DeviceLike) else given or ()
+    return list(dict.fromkeys(map(device, listed)))
 
 
 def automatic_devices() -> list[Device]:
@@ -113,7 +117,7 @@ def memories_for(home: Device) -> list[Memory]:
 
 
 def locate(
-    named: Sequence[DeviceLike] | None, kind: BufferTypeLike | None
+    named: Devices, kind: BufferTypeLike | None
 ) -> tuple[list[Device], Layout | None, Memory | None]:
     """Resolve a user's devices and buffer type. With no device, take the best that reads it."""
     parts = _buffer_type_parts(kind)
@@ -121,7 +125,7 @@ def locate(
     memory = next((part for part in parts if isinstance(part, Memory)), None)
     if len(parts) != bool(layout) + bool(memory) or (layout and memory and not memory.is_host):
         raise ArgumentError(f"{kind} is not a memory, a layout, or LAYOUT@MEMORY in host memory")
-    chosen = list(dict.fromkeys(map(resolve_device, named or ())))
+    chosen = resolve_devices(named)
     if not parts:
         return chosen or [default_device()], None, None
     # Naming a device's own memory names the device.

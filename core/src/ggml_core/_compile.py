@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from . import _eager
-from ._catalog import DeviceLike, resolve_device
+from ._catalog import Devices, resolve_devices
 from ._contract.device import BackendOptions, Device, Timing
 from ._contract.memory import Buffer, Memory
 from ._dtypes import Array
@@ -17,6 +17,7 @@ from ._report import Report
 from ._scheduler.executor import Backends, allocate
 from ._tensor import Tensor
 from ._trace import Traced
+from .ops._checks import Check
 
 MAX_THREADS = 1024
 
@@ -104,7 +105,7 @@ def compile(
     function: Callable[..., Any],
     *,
     strict: bool = False,
-    devices: Sequence[DeviceLike] | None = None,
+    devices: Devices = None,
     threads: int | None = None,
     profile: bool = False,
 ) -> Compiled:
@@ -116,10 +117,10 @@ def compile(
     `strict` turns any fallback into an `UnsupportedError`. Of `devices`, the first takes ops
     that have only NumPy inputs, and all are preferred as fallbacks and may offload ops.
     """
-    if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MAX_THREADS):
-        raise ArgumentError(f"threads must be an integer from 1 to {MAX_THREADS}, not {threads!r}")
-    named = [resolve_device(each) for each in devices or ()]
-    return Compiled(function, strict, named, BackendOptions(threads=threads, profile=profile))
+    if threads is not None:
+        threads = Check("compile").integer("threads", threads, 1, MAX_THREADS)
+    options = BackendOptions(threads=threads, profile=profile)
+    return Compiled(function, strict, resolve_devices(devices), options)
 
 
 def _signature(value: Any) -> tuple[Any, ...]:

@@ -8,7 +8,7 @@ from . import _dtypes
 from ._catalog import BufferTypeLike, DeviceLike, locate, memories_for
 from ._contract.device import Device
 from ._contract.op import Slot
-from ._dtypes import DType, DTypeLike, Shape, as_bytes, as_values, dtype_for
+from ._dtypes import DType, DTypeLike, Shape, as_bytes, as_values, dtype_for, stored_bytes
 from ._errors import ShapeError, UnsupportedError
 from ._scheduler.executor import allocate
 from ._tensor import Tensor, from_slot
@@ -27,15 +27,12 @@ def tensor(
     `buffer_type` is a memory, a layout, or both as `"LAYOUT@MEMORY"`.
     """
     if isinstance(values, Tensor) and (dtype is None or _dtypes.dtype(dtype) is values.dtype):
-        kind, shape, data = values.dtype, values.shape, as_bytes(values.tobytes())
-    else:
-        array = as_values(values)
-        kind = dtype_for(array.dtype) if dtype is None else _dtypes.dtype(dtype)
-        shape = checked_shape(array.shape)
-        kind.nbytes(shape)
-        data = None
-    slot, home = _allocate(kind, shape, device, buffer_type)
-    slot.write(as_bytes(kind.encode(array)) if data is None else data)
+        raw = values.tobytes()
+        return from_bytes(raw, values.dtype, values.shape, device=device, buffer_type=buffer_type)
+    array = as_values(values)
+    kind = dtype_for(array.dtype) if dtype is None else _dtypes.dtype(dtype)
+    slot, home = _allocate(kind, checked_shape(array.shape), device, buffer_type)
+    slot.write(stored_bytes(kind, array))
     return from_slot(slot, home)
 
 

@@ -17,7 +17,7 @@ Shape: TypeAlias = tuple[int, ...]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DType:
-    """An element type. It equals its name, so `tensor.dtype == "q4_0"` works."""
+    """An element type. It equals whatever `dtype` takes for it, such as "q4_0"."""
 
     name: str
     id: int
@@ -34,7 +34,7 @@ class DType:
     __repr__ = __str__
 
     def __eq__(self, other: object) -> bool:
-        return self is other or self.name == other
+        return self is (other if isinstance(other, DType) else _BY_NAME.get(_name_of(other)))
 
     def __hash__(self) -> int:
         return hash(self.name)
@@ -142,10 +142,14 @@ def dtype(name: DTypeLike) -> DType:
     """The type called `name`, in either case. NumPy's types and their names work too."""
     if isinstance(name, DType):
         return name
-    key = np.dtype(name).name if isinstance(name, np.dtype | type) else str(name).lower()
+    key = _name_of(name)
     if key not in _BY_NAME:
         raise DTypeError(f"unknown type {key!r}; choose one of {', '.join(map(str, _ALL))}")
     return _BY_NAME[key]
+
+
+def _name_of(kind: object) -> str:
+    return np.dtype(kind).name if isinstance(kind, np.dtype | type) else str(kind).lower()
 
 
 def dtype_for(numpy: np.dtype[Any]) -> DType:
@@ -171,6 +175,16 @@ def as_values(values: Any) -> Array:
             "for raw bytes use from_bytes"
         )
     return array
+
+
+def stored_bytes(kind: DType, values: Array) -> Array:
+    """A user's values in GGUF form. Unlike `ops.cast`, it refuses what an integer type lacks."""
+    if kind.is_integer and values.size and values.dtype != kind.numpy:
+        end = 2 ** (8 * kind.block_bytes - 1)
+        for value in (values.min().item(), values.max().item()):
+            if not -end - 1 < value < end:
+                raise DTypeError(f"{kind} cannot hold {value}; choose a wider type")
+    return as_bytes(kind.encode(values))
 
 
 def as_bytes(data: Any) -> Array:

@@ -1,5 +1,6 @@
 """Evaluation outside `compile`: pending ops run when a result is read or an input is written."""
 
+import contextlib
 import os
 import threading
 import weakref
@@ -7,7 +8,7 @@ from collections.abc import Iterable
 
 from ._contract.device import BackendOptions
 from ._contract.op import Slot
-from ._errors import ArgumentError
+from ._errors import ArgumentError, FreedError, IndexRangeError
 from ._graph import IN_PLACE, Node, pending_nodes
 from ._report import Report
 from ._scheduler.executor import Backends, Executable, allocate
@@ -51,7 +52,11 @@ def watch_sources(node: Node) -> None:
 def prepare_to_write(node: Node) -> None:
     """Evaluate `node`, and whatever still needs its present contents."""
     with graph.lock:
-        evaluate([node, *(node.readers or ())])
+        evaluate([node])
+        for reader in list(node.readers or ()):
+            # That mistake is the reader's, and is raised when it is read.
+            with contextlib.suppress(FreedError, IndexRangeError):
+                evaluate([reader])
 
 
 def stored_slot(node: Node) -> Slot:

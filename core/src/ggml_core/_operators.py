@@ -25,7 +25,8 @@ def elementwise(
     return op(_grown(a, shape), b)
 
 
-def matmul(left: Tensor, right: Tensor) -> Tensor:
+def matmul(first: TensorLike, second: TensorLike) -> Tensor:
+    left, right = _number(first, second), _number(second, first)
     if right.ndim == 1:
         product = matmul(left, right[:, None])
         return product.reshape(product.shape[:-1])

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ._catalog import (
     BufferTypeLike,
-    DeviceLike,
+    Devices,
     automatic_devices,
     buffer_types,
     locate,
@@ -29,7 +29,7 @@ _SAMPLE_ROWS = (1, 32)
 def place(
     weights: Iterable[Weight],
     *,
-    devices: Sequence[DeviceLike] | None = None,
+    devices: Devices = None,
     buffer_type: BufferTypeLike | None = None,
     reserve: int = 0,
     strict: bool = False,

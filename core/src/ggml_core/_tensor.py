@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,11 +14,11 @@ from numpy.typing import ArrayLike
 import ggml_core as gg  # for ops, which are built on this module and so are looked up late
 
 from . import _eager, _views
-from ._catalog import DeviceLike, buffer_type_name, default_device, resolve_device
+from ._catalog import DeviceLike, buffer_type_name, default_device
 from ._contract.device import Device
 from ._contract.host import HOST_MEMORY
 from ._contract.op import Operand, Slot
-from ._dtypes import Array, DType, Shape, as_bytes, as_values, dtype_for
+from ._dtypes import Array, DType, Shape, as_bytes, as_values, dtype_for, stored_bytes
 from ._errors import ArgumentError, ShapeError
 from ._graph import TRANSFER, Call, Node, View, current_trace, home_device
 from ._report import Report
@@ -28,7 +29,8 @@ class Tensor:
     """Up to four axes of one of ggml's types. Ops on it run when a result is read.
 
     Make one with `tensor`, `from_bytes` or `zeros`. Slices, transposes and most reshapes are
-    views. Where one would take apart the rows of bf16 or a quantized type, it is decoded to f32.
+    views. Where one would take apart the rows of bf16 or a quantized type, the result is a
+    read-only copy in f32.
     """
 
     __slots__ = ("__weakref__", "_transpose_of", "_view")
@@ -82,7 +84,7 @@ class Tensor:
         ):
             raw = as_bytes(data)
         else:
-            raw = as_bytes(self.dtype.encode(as_values(data)))
+            raw = stored_bytes(self.dtype, as_values(data))
         if offset < 0 or offset + raw.size > self.nbytes:
             raise ShapeError(
                 f"write: {raw.size} bytes at offset {offset} do not fit the {self.nbytes} bytes "
@@ -95,7 +97,7 @@ class Tensor:
 
     def to(self, device: DeviceLike) -> Tensor:
         """The same values on `device`; itself if it is there."""
-        target, view = resolve_device(device), self._view
+        target, view = gg.device(device), self._view
         if view.node.device is target:
             return self
         if math.prod(view.shape) != math.prod(view.node.shape):
@@ -115,14 +117,14 @@ class Tensor:
             if buffer is not None and node.owns_buffer:
                 buffer.free()
 
-    def reshape(self, *shape: Any) -> Tensor:
-        new = _views.resolve_shape(self.shape, shape[0] if len(shape) == 1 else shape)
+    def reshape(self, shape: Any, *more: int) -> Tensor:
+        new = _views.resolve_shape(self.shape, (shape, *more) if more else shape)
         view = _views.reshape(self._view, new)
         return Tensor(view) if view else gg.ops.cont(self).reshape(new)
 
-    def transpose(self, *axes: Any) -> Tensor:
+    def transpose(self, axes: Any = None, *more: int) -> Tensor:
         """Axes in the given order; reversed by default."""
-        order = _views.resolve_axes(self.shape, axes[0] if len(axes) == 1 else axes)
+        order = _views.resolve_axes(self.shape, (axes, *more) if more else axes)
         last = self.ndim - 1
         if self.dtype.numpy is not None or order[last] == last:
             return Tensor(_views.transpose(self._view, order))
@@ -146,10 +148,13 @@ class Tensor:
         return (self[row] for row in range(len(self)))
 
     def __bool__(self) -> bool:
-        return bool(self.numpy())
+        return bool(self._item())
+
+    def __int__(self) -> int:
+        return int(self._item())
 
     def __float__(self) -> float:
-        return float(self.numpy().item())
+        return float(self._item())
 
     def __neg__(self) -> Tensor:
         return gg.ops.neg(self)
@@ -164,7 +169,7 @@ class Tensor:
         return gg._operators.elementwise(gg.ops.sub, other, self)
 
     def __mul__(self, other: TensorLike) -> Tensor:
-        if isinstance(other, int | float):
+        if isinstance(other, int | float) and math.isfinite(other):
             return gg.ops.scale(self, other)
         return gg._operators.elementwise(gg.ops.mul, self, other)
 
@@ -178,10 +183,10 @@ class Tensor:
     __rmul__ = __mul__
 
     def __matmul__(self, other: TensorLike) -> Tensor:
-        return gg._operators.matmul(self, as_tensor(other))
+        return gg._operators.matmul(self, other)
 
     def __rmatmul__(self, other: TensorLike) -> Tensor:
-        return gg._operators.matmul(as_tensor(other), self)
+        return gg._operators.matmul(other, self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
@@ -197,13 +202,25 @@ class Tensor:
     def __repr__(self) -> str:
         return f"Tensor(shape={self.shape}, dtype={self.dtype}, device={self._view.node.device})"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles and copies hold the bytes, since a buffer's address is only good here."""
+        load = partial(gg.from_bytes, device=self.device.name, buffer_type=self.buffer_type)
+        return load, (self.tobytes(), self.dtype, self.shape)
+
+    def _item(self) -> Any:
+        if math.prod(self.shape) != 1:
+            raise ShapeError(f"{self!r} is not one number; index it, or use numpy()")
+        return self.numpy().item()
+
     def _operand(self) -> Operand:
         slot = _eager.stored_slot(self._view.node)
         slot.live_buffer()
         return self._view.of(slot)
 
     def _decoded(self) -> Tensor:
-        return gg.ops.cast(self, "f32")
+        decoded = gg.ops.cast(self, "f32")
+        decoded._view.node.read_only = True  # it passes for a view, but a write would be lost
+        return decoded
 
 
 TensorLike: TypeAlias = Tensor | ArrayLike
@@ -229,7 +246,7 @@ def as_tensor(value: TensorLike) -> Tensor:
     dtype = dtype_for(values.dtype)
     slot = Slot(dtype, _views.checked_shape(values.shape), HOST_MEMORY)
     slot.buffer = allocate(HOST_MEMORY, slot.size)
-    slot.write(as_bytes(dtype.encode(values)))
+    slot.write(stored_bytes(dtype, values))
     return from_slot(slot, None)
 
 
@@ -303,7 +320,10 @@ def _transfer(view: View, device: Device | None) -> Tensor:
 
 def _check_writable(action: str, node: Node) -> None:
     if node.read_only:
-        raise ArgumentError(f"{action}: the tensor is a read-only mapping; copy it with ops.cont")
+        raise ArgumentError(
+            f"{action}: the tensor is read-only, as it is a mapped file or a decoded part of a "
+            "block type; write to whole rows, or to a copy made with ops.cont"
+        )
 
 
 def _overwrite(operand: Operand, data: Array, offset: int) -> None:

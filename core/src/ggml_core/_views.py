@@ -73,7 +73,7 @@ def reshape(view: View, shape: Shape) -> View | None:
 
 def resolve_axes(shape: Shape, axes: Any) -> Shape:
     count = len(shape)
-    given = integers(axes, "axes") or tuple(reversed(range(count)))
+    given = tuple(reversed(range(count))) if axes is None else integers(axes, "axes")
     order = tuple(axis + count if axis < 0 else axis for axis in given)
     if sorted(order) != list(range(count)):
         raise ShapeError(f"transpose: {given} is not an order of the {count} axes of {shape}")

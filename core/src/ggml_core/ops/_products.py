@@ -1,5 +1,6 @@
 """Matrix products. Weights may have any float or block type."""
 
+from .._errors import DTypeError
 from .._tensor import Tensor, TensorLike, build
 from ._checks import F32, WEIGHTS, Check, divides, padded
 
@@ -10,6 +11,11 @@ def mul_mat(weights: TensorLike, x: TensorLike) -> Tensor:
     The leading axes of `weights` are grouped to those of `x`.
     """
     check = Check("mul_mat")
+    if isinstance(x, Tensor) and x.dtype.is_quantized:
+        raise DTypeError(
+            f"mul_mat: x is {x.dtype}, but only the weights may be quantized, and they come "
+            "first; swap the operands, or cast x to f32"
+        )
     weights, x = check.tensor("weights", weights, WEIGHTS), check.tensor("x", x)
     rule = "must share their last dimension"
     check.shapes(weights.shape[-1] == x.shape[-1], rule, weights=weights, x=x)
