@@ -134,3 +134,23 @@ def test_devices_are_listed_with_their_memory_and_details(tmp_path):
     assert (toy["name"], reference["name"], toy["buffer_types"]) == ("toy", "reference", ["CPU"])
     assert 0 < toy["free"] <= toy["total"]
     assert "pool: deep" in site.ggml("devices").stdout
+
+
+def test_a_noisy_failing_or_half_installed_plugin_does_not_spoil_the_device_list(tmp_path):
+    site = Site(tmp_path)
+    site.add(
+        "sick",
+        """
+        class Lost(gg.Memory):
+            name = "LOST"
+            def allocate(self, size): raise RuntimeError("the driver is gone")
+            def capacity(self): return self.allocate(0)
+        @gg.hookimpl
+        def ggml_registry():
+            print("noise")
+            return gg.Registry(contract=1, devices=[Toy("sick", memory=Lost())])
+        """,
+    )
+    (tmp_path / "ggml_sick-1.2.dist-info/METADATA").unlink()
+    sick, reference = json.loads(site.ggml("devices", "--json").stdout)
+    assert (sick["details"], reference["name"]) == ({"error": "the driver is gone"}, "reference")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -83,7 +84,9 @@ def broken(plugin: Plugin, reason: str, fix: str = "") -> Plugin:
 
 
 def _describe(entry: EntryPoint) -> Plugin:
-    metadata: Any = entry.dist.metadata if entry.dist else {}
+    metadata: Any = {}
+    with contextlib.suppress(OSError):  # an interrupted pip leaves a package without it
+        metadata = (entry.dist and entry.dist.metadata) or {}
     return Plugin(entry.name, metadata.get("Name", entry.name), metadata.get("Version", ""))
 
 

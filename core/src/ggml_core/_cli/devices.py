@@ -1,20 +1,23 @@
 """`ggml devices`."""
 
+import contextlib
 import json
+import sys
 from typing import Any
 
 import click
 
-from .. import Device, GgmlError, buffer_types, devices, format_bytes, format_table
+from .. import Device, buffer_types, devices, format_bytes, format_table
 
 
 @click.command("devices")
 @click.option("--json", "as_json", is_flag=True, help="Print a list of objects.")
 def command(as_json: bool) -> None:
     """List the devices that can compute, best first."""
-    rows = [_describe(device) for device in devices()]
+    with contextlib.redirect_stdout(sys.stderr):  # what a plugin prints is not part of the list
+        rows = [_describe(device) for device in devices()]
     if as_json:
-        click.echo(json.dumps(rows, indent=2))
+        click.echo(json.dumps(rows, indent=2, default=str))
         return
     header = ("DEVICE", "KIND", "FREE", "TOTAL", "BUFFER TYPES", "DESCRIPTION")
     title, *lines = format_table(header, map(_cells, rows)).splitlines()
@@ -31,7 +34,7 @@ def _describe(device: Device) -> dict[str, Any]:
     details = dict(device.details)
     try:
         free, total = device.memory.capacity()
-    except GgmlError as error:
+    except Exception as error:  # one driver's failure must not hide the other devices
         free, total, details["error"] = 0, 0, str(error)
     return {
         "name": device.name,
