@@ -116,3 +116,11 @@ def test_the_template_is_found_wherever_transformers_saves_it(folder):
     assert converted(folder, tokenizer_config={"chat_template": named}).get(key, str) == "plain"
     (folder / "chat_template.jinja").write_text("é\n", "utf-8-sig", newline="\r\n")
     assert converted(folder).get(key, str) == "é\n"
+
+
+def test_a_tokenizer_of_bytes_alone_needs_no_merges(folder):
+    tokenizer = byte_level_tokenizer()
+    tokenizer["model"]["merges"] = []
+    vocabulary = Vocabulary(converted(folder, tokenizer=tokenizer))
+    ids = vocabulary.encode("the\t\tfox")
+    assert [vocabulary.decode([each]) for each in ids] == list("the\t\tfox")

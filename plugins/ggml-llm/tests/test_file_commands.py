@@ -21,8 +21,9 @@ def test_convert_writes_where_it_is_told_or_under_the_models_name(tmp_path, monk
     folder = checkpoint(tmp_path / "tiny")
     invoke(convert, folder)
     invoke(convert, folder, "-o", "new/out.gguf", "--dtype", "Q4_0")
-    files = [GgufFile(name) for name in ("tiny-q8_0.gguf", "new/out.gguf")]
-    assert [file.tensors["blk.0.ffn_up.weight"].dtype for file in files] == ["q8_0", "q4_0"]
+    invoke(convert, folder, "-o", "other/", "--dtype", "f16")
+    files = map(GgufFile, ("tiny-q8_0.gguf", "new/out.gguf", "other/tiny-f16.gguf"))
+    assert [file.tensors["blk.0.ffn_up.weight"].dtype for file in files] == ["q8_0", "q4_0", "f16"]
 
 
 def test_convert_overwrites_no_file_of_another_kind(tmp_path):

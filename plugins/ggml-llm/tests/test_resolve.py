@@ -1,5 +1,6 @@
 import hashlib
 import json
+import os
 import shutil
 import socket
 import threading
@@ -169,3 +170,11 @@ def test_offline_the_hub_clients_earlier_downloads_serve(hub, monkeypatch):
 def test_what_cannot_be_found_says_why(quants, name, message):
     with pytest.raises(ModelNotFoundError, match=message):
         resolve(name)
+
+
+def test_folders_copied_from_other_systems(tmp_path):
+    latin1 = checkpoint(tmp_path / os.fsdecode(b"caf\xe9"))
+    assert GgufFile(resolve(latin1)).get("general.name", str) == "caf\ufffd"
+    model = tiny(tmp_path / "m.gguf")
+    (tmp_path / "._m.gguf").write_bytes(b"\0\5\x16\7")
+    assert resolve(tmp_path) == model

@@ -21,7 +21,7 @@ class Repository:
 
     def __init__(self, folder: Path, name: str | None = None, pattern: str = "*") -> None:
         self.name = name or str(folder)
-        self.title = Path(name or folder.resolve()).name
+        self.title = os.fsencode(Path(name or folder.resolve()).name).decode(errors="replace")
         self.files = sorted(
             each.relative_to(folder).as_posix() for each in folder.glob(pattern) if each.is_file()
         )

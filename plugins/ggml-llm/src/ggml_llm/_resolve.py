@@ -108,13 +108,13 @@ def _why_not(repository: Repository, quant: str | None, chosen: list[str]) -> st
 
 
 def _gguf_files(repository: Repository) -> list[str]:
-    """One name per model: no later shards, vision projectors or importance matrices."""
+    """One name per model: no later shards, projectors, importance matrices or macOS sidecars."""
     return [
         name
         for name in repository.files
         if name.endswith(".gguf")
         and shard_paths(Path(name))[:1] == [Path(name)]
-        and not re.search("mmproj|imatrix.gguf", name)
+        and not re.search(r"mmproj|imatrix\.gguf|^\._", name)
     ]
 
 

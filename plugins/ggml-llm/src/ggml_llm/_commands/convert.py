@@ -15,7 +15,7 @@ from .._resolve import DEFAULT_TYPE, TYPES
 @click.option(
     "-o",
     "--outfile",
-    type=click.Path(path_type=Path),
+    type=click.Path(),
     default=".",
     help="The file to write, or a folder for NAME-DTYPE.gguf.  [default: this folder]",
 )
@@ -27,7 +27,7 @@ from .._resolve import DEFAULT_TYPE, TYPES
     show_default=True,
     help="The type of the weight matrices.",
 )
-def command(source: str, outfile: Path, dtype: str) -> None:
+def command(source: str, outfile: str, dtype: str) -> None:
     """Convert safetensors to GGUF.
 
     SOURCE is a Hugging Face folder or a hub name, of a llama, qwen2 or qwen3 model.
@@ -35,12 +35,13 @@ def command(source: str, outfile: Path, dtype: str) -> None:
     from .._convert import convert
 
     repository = open_repository(source)
-    if outfile.is_dir():
-        outfile /= f"{repository.title}-{dtype}.gguf"
-    if outfile.exists() and outfile.suffix != ".gguf" and not _holds_a_model_or_nothing(outfile):
-        raise ArgumentError(f"{outfile} exists and is no GGUF file; choose another name with -o")
-    convert(repository, outfile, dtype)
-    click.echo(f"Wrote {outfile} ({format_bytes(outfile.stat().st_size)})", err=True)
+    target = Path(outfile)
+    if target.is_dir() or outfile.endswith("/"):
+        target /= f"{repository.title}-{dtype}.gguf"
+    if target.exists() and target.suffix != ".gguf" and not _holds_a_model_or_nothing(target):
+        raise ArgumentError(f"{target} exists and is no GGUF file; choose another name with -o")
+    convert(repository, target, dtype)
+    click.echo(f"Wrote {target} ({format_bytes(target.stat().st_size)})", err=True)
 
 
 def _holds_a_model_or_nothing(path: Path) -> bool:

@@ -79,7 +79,8 @@ def _byte_pairs(repository: Repository, fast: Json) -> tuple[dict[int, _Token], 
     # llama.cpp skips Qwen's NFC as well; text is nearly always in that form already.
     _require(repository, "normalizer", _kinds(fast.get("normalizer")), {"NFC"})
     tokens = {number: _Token(text) for text, number in fast["model"]["vocab"].items()}
-    merges = [" ".join(pair) for pair in _merges(fast)]
+    # GGUF writers have no empty arrays. Bytes are spelled visibly, so this pair never merges.
+    merges = [" ".join(pair) for pair in _merges(fast)] or ["\t \t"]
     name = _splitter_name(repository, fast)
     return tokens, {"model": "gpt2", "pre": name, "merges": merges, "add_space_prefix": False}
 

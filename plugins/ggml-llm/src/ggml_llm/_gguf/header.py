@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import mmap
+import re
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -22,6 +23,7 @@ _length_at = struct.Struct("<Q").unpack_from
 # Real files have hundreds of entries, and vocabularies of under a million strings.
 _MOST_ENTRIES = 1 << 16
 _MOST_STRINGS = 1 << 23
+_SNIFFED_BYTES = 512
 
 
 @dataclass(frozen=True)
@@ -50,9 +52,10 @@ class Strings:
 def read_header(path: Path) -> tuple[dict[str, Any], list[StoredTensor]]:
     """Map a file, and return its metadata and its tensors."""
     with path.open("rb") as file:
-        start = file.read(512)
+        start = file.read(_SNIFFED_BYTES)
         if not start.startswith(b"GGUF"):
-            raise ModelError(f"{path} is {identify(start) or 'not a GGUF file'}")
+            problem = identify(start) or f"not a GGUF file: it starts with {start[:40]!r}"
+            raise ModelError(f"{path} is {problem}")
         mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     return _Reader(path, mapping).read()
 
@@ -63,7 +66,7 @@ def identify(start: bytes) -> str | None:
         return "empty; download it again"
     if start.startswith(b"version https://git-lfs"):
         return "a Git LFS pointer, not the file itself; run `git lfs pull`, or download it again"
-    if start.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
+    if re.search(rb"(?i)<(!doctype|html|\?xml)", start[:_SNIFFED_BYTES]):
         return "a web page, not a model; download the file from its direct link"
     if start.startswith((b"lmgg", b"fmgg", b"tjgg")):
         return "in the GGML format that GGUF replaced; get a GGUF file of the model"
