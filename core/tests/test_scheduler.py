@@ -83,6 +83,14 @@ def test_only_a_named_device_offloads():
     np.testing.assert_array_equal(step(ONES).numpy(), ONES)
 
 
+def test_nothing_is_offloaded_to_a_device_without_room():
+    card = Card(total=4096)
+    card.offloads = lambda op: True
+    weight = gg.tensor(np.eye(32), device="reference")
+    step = gg.compile(lambda x: x @ weight.T, devices=[card], strict=True)
+    assert devices_of(step.explain(ONES)) == ["reference"]
+
+
 def test_to_copies_once():
     card = Card()
     moved = gg.tensor(ONES).T.to(card)

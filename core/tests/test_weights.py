@@ -81,6 +81,13 @@ def test_what_does_not_fit_stays_on_the_host_and_says_so(caplog):
         gg.place(layers(5), devices=[card], reserve=LAYER, strict=True)
 
 
+def test_a_devices_workspace_is_left_free():
+    card = Card(total=4 * LAYER)
+    card.workspace = 2 * LAYER
+    plan = gg.place(layers(3), devices=[card], reserve=LAYER)
+    assert [each.fallback for each in plan] == [False, True, True]
+
+
 def test_a_weight_that_its_device_cannot_use_stays_on_the_host():
     weights = [gg.Weight(str(kind), kind, (4, 32), ("mul_mat",)) for kind in (Q4_0, Q8_0)]
     taken, left = gg.place(weights, devices=[Card(weights=[Q4_0])])

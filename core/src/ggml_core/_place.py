@@ -68,7 +68,7 @@ def _split_groups(
     groups: dict[int, list[Weight]] = {}
     for weight in sorted(weights, key=lambda weight: weight.group):
         groups.setdefault(weight.group, []).append(weight)
-    room = {device: max(device.memory.capacity()[0] - reserve, 0) for device in devices}
+    room = {each: max(each.memory.capacity()[0] - each.workspace - reserve, 0) for each in devices}
     all_room, all_bytes = sum(room.values()), sum(w.dtype.nbytes(w.shape) for w in weights)
     ends = [sum(room[each] for each in devices[: at + 1]) for at in range(len(devices))]
     homes: dict[int, Device | None] = {}

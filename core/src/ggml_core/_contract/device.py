@@ -51,6 +51,8 @@ class Device(ABC):
     """Where its tensors live unless they name another buffer type."""
     host_memory: Memory | None = None
     """Pinned host memory that it copies from fastest."""
+    workspace: int = 0
+    """Bytes of its memory that its backends take while they run. `place` leaves them free."""
     details: Mapping[str, str] = MappingProxyType({})
     """Facts for `ggml devices` and `ggml explain`, such as the instruction set or scratch pool."""
 

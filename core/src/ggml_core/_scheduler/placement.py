@@ -104,7 +104,7 @@ class Placer:
             if device.memory.is_host or not any(source.placed for source in node.sources):
                 continue
             op = self._op(node, call, device, unpack=True)
-            if device.offloads(op) and (answer := device.supports(op)):
+            if device.offloads(op) and _has_room(device, op) and (answer := device.supports(op)):
                 step = Step(
                     op.name, device.name, answer.kernel or op.name, f"offloaded from {home}"
                 )
@@ -177,6 +177,12 @@ class Placer:
 
 def _in_place(call: Call) -> bool:
     return call.name == IN_PLACE
+
+
+def _has_room(device: Device, op: Op) -> bool:
+    """Whether the op's tensors fit twice over, since the arena holds others beside them."""
+    needed = sum(operand.slot.size for operand in (*op.operands, op.output))
+    return 2 * needed <= device.memory.capacity()[0] - device.workspace
 
 
 def _follow_users(nodes: Sequence[Node]) -> dict[Node, Device]:
