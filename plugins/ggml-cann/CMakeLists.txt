@@ -3,7 +3,7 @@ project(ggp_cann LANGUAGES C)
 
 option(GGP_STRICT "Treat warnings as errors" OFF)
 
-add_library(ggp_cann MODULE csrc/indices.c csrc/pool.c csrc/program.c csrc/runtime.c csrc/vendor.c)
+add_library(ggp_cann MODULE csrc/pool.c csrc/program.c csrc/runtime.c csrc/vendor.c)
 set_target_properties(ggp_cann PROPERTIES C_STANDARD 11 C_VISIBILITY_PRESET hidden SUFFIX .so)
 target_link_libraries(ggp_cann PRIVATE ${CMAKE_DL_LIBS})
 if(GGP_STRICT)

@@ -8,8 +8,10 @@
      s  a scalar   type, bits
      i  integers   count (0 for none), the values
      x  text       up to 7 characters, padded with zeros
-   CHECK_INDICES in place of an operator is followed by a number and two tensors. */
-#include "indices.h"
+   CHECK_INDICES in place of an operator is followed by a limit and a contiguous I64 tensor. */
+#include <inttypes.h>
+#include <stdlib.h>
+
 #include "pool.h"
 
 enum { CHECK_INDICES = -1, MAX_ARGUMENTS = 39 };
@@ -177,16 +179,21 @@ static void call_operator(ggp_error *error, reader *from, const struct operator_
     while (count--) destroy_argument(error, op->kinds[count], arguments[count].pointer);
 }
 
-/* The arguments are a limit, contiguous I64 indices, and none or an I64 tensor of their shape. */
+/* Operators trust their indices, and a bad one could overwrite any memory on the card. */
 static void check_indices(ggp_error *error, reader *from, aclrtStream stream) {
     int64_t limit = *from->next++;
-    char *data = NULL, *lasts = NULL;
-    const tensor_words *indices = read_tensor(from, &data);
-    read_tensor(from, &lasts);
-    size_t count = indices->storage - indices->offset;
-    size_t row_length = indices->shape_and_strides[indices->rank - 1];
-    ggp_check_indices(error, stream, (int64_t *)data + indices->offset, count, row_length, limit,
-                      (int64_t *)lasts);
+    char *data = NULL;
+    const tensor_words *tensor = read_tensor(from, &data);
+    size_t count = tensor->storage - tensor->offset, size = count * sizeof(int64_t);
+    int64_t *on_card = (int64_t *)data + tensor->offset, *indices = ggp_calloc(error, size);
+    if (indices && CHECK(aclrtSynchronizeStream(stream)) &&
+        CHECK(aclrtMemcpy(indices, size, on_card, size, ACL_MEMCPY_DEVICE_TO_HOST))) {
+        for (size_t i = 0; i < count; i++)
+            if (indices[i] < 0 || indices[i] >= limit)
+                ggp_fail(error, GGP_BAD_INDEX, "index %" PRId64 " is outside 0 to %" PRId64,
+                         indices[i], limit - 1);
+    }
+    free(indices);
 }
 
 /* Look up the operator at `position`. Returns its name, or NULL past the table's end.

@@ -49,6 +49,8 @@ def test_suite_on_a_sparse_machine():
 def test_conformance(chip, pool):
     done = simulated("-m", "ggml_core", "check", "cann:0", chip=chip, devices=2, env=POOLS[pool])
     assert " 0 failed" in done.stdout
+    assert "simulated" in done.stdout
+    assert pool in done.stdout
 
 
 @pytest.mark.parametrize(

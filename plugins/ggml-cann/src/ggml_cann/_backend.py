@@ -1,16 +1,22 @@
 """The core's view of a stream: programs, queued copies and events."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import ggml_core as gg
 
-from ._memory import ALIGNMENT, CannMemory, slot_address
+from ._lowering import Emitter
+from ._memory import ALIGNMENT, slot_address
 from ._native import Bytes, Direction, address_of, lib
-from ._pinned import CannHostMemory, pinning_is_allowed
+from ._pinned import pinning_is_allowed
 from ._program import CannProgram
 from ._stream import CannEvent, Stream
-from ._toolkit import Toolkit
+
+if TYPE_CHECKING:
+    from ._device import CannDevice
 
 _STAGING_BYTES = 4 << 20
 
@@ -18,24 +24,20 @@ _STAGING_BYTES = 4 << 20
 class CannBackend(gg.Backend):
     """Copies that cannot be queued are left to the base class, which waits and does them."""
 
-    def __init__(
-        self,
-        device: gg.Device,
-        memory: CannMemory,
-        pinned: CannHostMemory,
-        toolkit: Toolkit,
-        options: gg.BackendOptions,
-    ) -> None:
+    device: CannDevice
+
+    def __init__(self, device: CannDevice, options: gg.BackendOptions) -> None:
         super().__init__(device)
-        self._memory = memory
-        self._pinned = pinned
-        self._toolkit = toolkit
+        self._memory = device.memory
+        self._pinned = device.pinned
         self._profile = options.profile
-        self._stream = Stream(memory.card)
+        self._stream = Stream(device.memory.card)
         self._staged = 0
 
     def prepare(self, ops: Sequence[gg.Op]) -> gg.Program:
-        return CannProgram(self._toolkit, self._stream, self._memory, ops, profile=self._profile)
+        # The last third is for operators' own workspaces, and for what cannot be cut up.
+        emitter = Emitter(self.device.toolkit, budget=self.device.workspace // 3)
+        return CannProgram(emitter, self._stream, self._memory, ops, profile=self._profile)
 
     def write(self, slot: gg.Slot, data: Bytes, start: int = 0) -> None:
         if self._is_one_span(slot, data, start) and self._pinned.holds(data := self._stage(data)):

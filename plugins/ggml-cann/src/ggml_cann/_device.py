@@ -1,3 +1,4 @@
+import functools
 import math
 from collections.abc import Mapping
 
@@ -12,6 +13,7 @@ from ._pools import choose_pool
 from ._toolkit import Toolkit
 
 _MIN_OFFLOADED_ROWS = 32
+_MAX_WORKSPACE = 2 << 30
 
 
 class CannDevice(gg.Device):
@@ -26,27 +28,33 @@ class CannDevice(gg.Device):
         # Copies between 310P cards have been seen to succeed and deliver wrong data.
         self.memory = CannMemory(card, toolkit.chip_name, trusts_peers=not toolkit.chip.is_310p)
         self.host_memory = pinned if pinning_is_allowed() else None
-        self._toolkit = toolkit
-        self._pinned = pinned
+        self.toolkit = toolkit
+        self.pinned = pinned
 
     @property
     def details(self) -> Mapping[str, str]:  # type: ignore[override]
         # Asked late, because it opens the card.
-        return {"pool": str(choose_pool(self.memory.card)), "acl": self._toolkit.version}
+        return {"pool": str(choose_pool(self.memory.card)), "acl": self.toolkit.version}
+
+    @functools.cached_property
+    def workspace(self) -> int:  # type: ignore[override]
+        return min(self.memory.capacity()[1] // 8, _MAX_WORKSPACE)
 
     def supports(self, op: gg.Op) -> gg.Support:
         """An op is supported if it can be lowered, so the answer cannot drift from the code."""
         try:
-            return gg.Support.yes(lower(Emitter(self._toolkit), op).kernel)
+            return gg.Support.yes(lower(Emitter(self.toolkit), op).kernel)
         except Refusal as refusal:
             return gg.Support.no(str(refusal))
 
     def offloads(self, op: gg.Op) -> bool:
-        rows = math.prod(op.output.shape[-2:-1])
+        # Attention's last axis but one counts heads, for which no cache is worth copying.
+        shape = op.output.shape[:-1] if op.name == "flash_attn_ext" else op.output.shape
+        rows = math.prod(shape[-2:-1])
         return rows >= _MIN_OFFLOADED_ROWS and op.name != "get_rows"
 
     def open_backend(self, options: gg.BackendOptions) -> gg.Backend:
-        return CannBackend(self, self.memory, self._pinned, self._toolkit, options)
+        return CannBackend(self, options)
 
 
 def make_devices(toolkit: Toolkit) -> list[CannDevice]:

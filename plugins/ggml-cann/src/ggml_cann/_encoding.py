@@ -2,22 +2,22 @@
 
 import array
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import ggml_core as gg
 
 from ._lowering import CHECK_INDICES, TYPES, Call, Constant, Scratch, View
 from ._memory import slot_address
-from ._toolkit import Operator, Toolkit
+from ._toolkit import Operator
 
 _ADDRESS_ALIGNMENT = 32  # descriptors need it, so the remainder goes into their offset
 
 
 class Encoder:
-    def __init__(self, toolkit: Toolkit, constants_address: int) -> None:
+    def __init__(self, operators: Mapping[str, Operator], constants_address: int) -> None:
         self.words = array.array("q")
-        self._operators = {**toolkit.operators, CHECK_INDICES: Operator(-1, "ntt")}
+        self._operators = {**operators, CHECK_INDICES: Operator(-1, "nt")}
         self._constants_address = constants_address
 
     def add(self, calls: Iterable[Call]) -> None:
@@ -34,7 +34,7 @@ class Encoder:
             case "t" | "l":
                 return self._tensor(value)
             case "s":
-                return TYPES["f32"].code, _word(struct.pack("f", value))
+                return TYPES["f32"].code, _word(array.array("f", [value]).tobytes())
             case "i":
                 return len(value), *value
             case "x":

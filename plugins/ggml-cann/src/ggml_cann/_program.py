@@ -14,13 +14,12 @@ from ._lowering import Emitter, Refusal, lower
 from ._memory import CannMemory
 from ._native import call, ffi, lib
 from ._stream import Stream
-from ._toolkit import Toolkit
 
 
 class CannProgram(gg.Program):
     def __init__(
         self,
-        toolkit: Toolkit,
+        emitter: Emitter,
         stream: Stream,
         memory: CannMemory,
         ops: Sequence[gg.Op],
@@ -31,7 +30,6 @@ class CannProgram(gg.Program):
         self._profile = profile
         self._seconds: dict[tuple[str, str], float] = collections.defaultdict(float)
 
-        emitter = Emitter(toolkit)
         try:
             steps = [lower(emitter, op) for op in ops]
         except Refusal as refusal:
@@ -40,7 +38,7 @@ class CannProgram(gg.Program):
         self._names = [(step.op, step.kernel) for step in steps]
 
         constants = _upload(memory, emitter.constants)
-        encoder = Encoder(toolkit, constants.address)
+        encoder = Encoder(emitter.operators, constants.address)
         self._starts = [0]
         for step in steps:
             encoder.add(step.calls)

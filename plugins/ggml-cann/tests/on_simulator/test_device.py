@@ -5,8 +5,8 @@ import acl_simulator
 import ggml_core as gg
 
 
-def op_on(npu, name, rows):
-    operand = gg.Operand.whole(gg.Slot(gg.dtype("f32"), (rows, 8), npu.memory))
+def op_on(npu, name, *rows):
+    operand = gg.Operand.whole(gg.Slot(gg.dtype("f32"), (*rows, 8), npu.memory))
     return gg.Op(name, (operand,), operand, {})
 
 
@@ -26,6 +26,8 @@ def test_it_offloads_32_rows_but_never_get_rows(npu):
     assert npu.offloads(op_on(npu, "mul_mat", 32))
     assert not npu.offloads(op_on(npu, "mul_mat", 31))
     assert not npu.offloads(op_on(npu, "get_rows", 64))
+    assert npu.offloads(op_on(npu, "flash_attn_ext", 32, 1))
+    assert not npu.offloads(op_on(npu, "flash_attn_ext", 1, 32))
 
 
 def test_an_unknown_op_is_refused(npu):
@@ -109,3 +111,16 @@ def test_profiling_names_each_kernel(npu, normal):
     step()
     kernels = {(each.op, each.kernel) for each in step.timings()}
     assert kernels == {("mul_mat", "aclnnMm"), ("silu", "aclnnSilu")}
+
+
+@pytest.mark.parametrize("cache", ["f16", "f32"])
+def test_attention_over_a_long_context_stays_within_the_workspace(
+    npu, matches, normal, monkeypatch, cache
+):
+    monkeypatch.setenv("GGML_CANN_DISABLE_VMM_POOL", "1")
+    monkeypatch.setattr(npu, "workspace", 256 << 10)
+    mask = np.triu(np.full((50, 256), -np.inf, np.float16), 200)
+    k, v = ((normal(2, 256, 16), cache) for _ in range(2))
+    with acl_simulator.record() as calls:
+        matches(gg.ops.flash_attn_ext, normal(8, 50, 16), k, v, mask, nmse=1e-5)
+    assert max(call.nbytes for call in calls if call.name == "aclrtMalloc") <= npu.workspace

@@ -1,5 +1,7 @@
 """Whichever call to the vendor fails, there is an exception, no leak, and a way on."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -12,31 +14,24 @@ RECOVERED = ("aclrtMemGetAllocationGranularity", "aclrtMallocHost")
 
 def short_run(npu):
     """Uses every kind of handle and descriptor, and releases them all."""
-    shapes = {
-        "x": (1, 2, 16),
-        "kv": (1, 4, 16),
-        "y": (2, 1, 16),
-        "sums": (2, 1, 1),
-        "out": (2, 1, 1),
-    }
-    slots = {
-        name: gg.Slot(
-            gg.dtype("f16" if name == "kv" else "f32"), shape, npu.memory, offset=at * 512
-        )
-        for at, (name, shape) in enumerate(shapes.items())
-    }
-    buffer = npu.memory.allocate(4096)
+    buffer, offsets = npu.memory.allocate(4096), itertools.count(0, 512)
     buffer.clear()
-    for slot in slots.values():
-        slot.buffer = buffer
-    x, kv, y, sums, out = map(gg.Operand.whole, slots.values())
+
+    def operand(dtype, *shape):
+        slot = gg.Slot(gg.dtype(dtype), shape, npu.memory, buffer=buffer, offset=next(offsets))
+        return gg.Operand.whole(slot)
+
+    x, kv, y = operand("f32", 1, 1, 16), operand("f16", 1, 4, 16), operand("f32", 1, 1, 16)
+    total, indices = operand("f32", 1), operand("i64", 2)
+    rows, out = operand("f32", 2, 1), operand("f32", 2, 1)
     plain = {"scale": 1.0, "max_bias": 0.0, "logit_softcap": 0.0}
     backend = npu.open_backend(gg.BackendOptions())
     program = backend.prepare(
         [
             gg.Op("flash_attn_ext", (x, kv, kv, None, None), y, plain),
-            gg.Op("sum_rows", (y,), sums, {}),
-            gg.Op("scale", (sums,), out, {"factor": 2.0}),
+            gg.Op("sum", (y,), total, {}),
+            gg.Op("get_rows", (total, indices), rows, {}),
+            gg.Op("scale", (rows,), out, {"factor": 2.0}),
         ]
     )
     backend.write(kv.slot, np.ones(64, np.float16).view(np.uint8))

@@ -22,11 +22,11 @@ def diag_mask_inf(e: Emitter, out: View, x: View, n_past: int) -> None:
 
 
 def _bias(e: Emitter, mask: View, scores: Shape, max_bias: float, dtype: str) -> View:
-    """What a mask adds to scores of this shape: its rows, tiled and times ALiBi's slopes."""
+    """What a mask adds to scores of this shape: itself, tiled and times ALiBi's slopes."""
     bias = e.temporary(scores, dtype)
     with e.scope(), e.result(bias, "f32" if max_bias else dtype) as wide:
-        mask = e.converted(mask.ranked()[:, :, : scores[2]], wide.dtype)
-        e.copy(*reversed(tiled(mask, wide)))
+        source, target = tiled(e.converted(mask, wide.dtype), wide)
+        e.copy(target, source)
         if max_bias:
             e.call("InplaceMul", wide, e.constant(_slopes(scores[1], max_bias)[:, None, None]))
     return bias
@@ -51,13 +51,17 @@ def _fully_masked(e: Emitter, scores: View) -> View:
 def soft_max(
     e: Emitter, out: View, x: View, mask: View | None, scale: float, max_bias: float
 ) -> None:
-    out, scores = out.ranked(), e.apply("Muls", x.ranked(), scale)
+    scores = e.apply("Muls", x.ranked(), scale)
     if mask is not None:
         with e.scope():
-            e.call("InplaceAdd", scores, _bias(e, mask, scores.shape, max_bias, "f32"), 1.0)
+            bias = mask.ranked()[:, :, : scores.shape[2]]
+            if max_bias:
+                bias = _bias(e, bias, scores.shape, max_bias, "f32")
+            bias, target = tiled(e.converted(bias), scores)
+            e.call("InplaceAdd", target, bias, 1.0)
     empty_rows = _fully_masked(e, scores)
-    e.call("Softmax", scores, 3, out)
-    e.call("InplaceMaskedFillScalar", out, empty_rows, 0.0)
+    e.call("Softmax", scores, 3, out.ranked())
+    e.call("InplaceMaskedFillScalar", out.ranked(), empty_rows, 0.0)
 
 
 def flash_attn_ext(
@@ -68,34 +72,53 @@ def flash_attn_ext(
     v: View | Planes,
     mask: View | None,
     length: View | None,
+    **params: float,
+) -> None:
+    require(mask is not None or length is None, "CANN's attention goes by a mask, not a length")
+    out, q, k, v = out.ranked(), q.ranked(), k.ranked(), v.ranked()
+    batches, heads, queries, _ = q.shape
+    fuses = not params["logit_softcap"] and _fuses(e, q, k, v, mask)
+    attend, bytes_per_score = (_fused, 2) if fuses else (_composed, 12)
+    k, v = (e.converted(each, "f16" if each.dtype == "f16" else "f32") for each in (k, v))
+    # A long context takes its queries in parts, as each needs room for all its scores.
+    step = max(e.budget // (bytes_per_score * batches * heads * k.shape[2]), 1)
+    for start in range(0, queries, step):
+        rows = slice(start, min(start + step, queries))
+        with e.scope():
+            its_mask = mask and mask.ranked()[:, :, rows]
+            attend(e, out[:, rows], q[:, :, rows], k, v, its_mask, **params)
+
+
+def _composed(
+    e: Emitter,
+    out: View,
+    q: View,
+    k: View,
+    v: View,
+    mask: View | None,
     scale: float,
     max_bias: float,
     logit_softcap: float,
 ) -> None:
-    require(mask is not None or length is None, "CANN's attention goes by a mask, not a length")
-    out, q, k, v = out.ranked(), q.ranked(), k.ranked(), v.ranked()
-    if isinstance(k, View) and isinstance(v, View) and not logit_softcap and _fuses(e, q, k, v):
-        _fused(e, out, q, k, v, mask, scale, max_bias)
-        return
     scores = e.temporary((*q.shape[:3], k.shape[2]))
     with e.scope():
-        mul_mat(e, scores, e.converted(k), q)
+        mul_mat(e, scores, k, q)
     if logit_softcap:
-        e.call("InplaceMuls", scores, scale / logit_softcap)
-        scores, scale = e.apply("Tanh", scores), logit_softcap
+        with e.scope():
+            e.call("Tanh", e.apply("Muls", scores, scale / logit_softcap), scores)
     with e.scope():
-        soft_max(e, scores, scores, mask, scale, max_bias)
+        soft_max(e, scores, scores, mask, logit_softcap or scale, max_bias)
     with e.result(out.swapaxes(1, 2)) as y:
-        mul_mat(e, y, e.converted(v).swapaxes(), scores)
+        mul_mat(e, y, v.swapaxes(), scores)
 
 
-def _fuses(e: Emitter, q: View, k: View, v: View) -> bool:
+def _fuses(e: Emitter, q: View, k: View | Planes, v: View | Planes, mask: View | None) -> bool:
     """Whether the vendor's fused operator takes these."""
     batches, heads, _, size = q.shape
     return (
         not e.chip.is_310p
         and "FusedInferAttentionScoreV2" in e.operators
-        and k.dtype == v.dtype == "f16"
+        and all(each.dtype == "f16" for each in (k, v, mask) if each)
         and v.shape[3] == size <= 512
         and k.shape[0] == batches <= 65536
         and heads <= min(256, 64 * k.shape[1])
@@ -103,9 +126,8 @@ def _fuses(e: Emitter, q: View, k: View, v: View) -> bool:
 
 
 def _fused_bias(e: Emitter, mask: View, scores: Shape, max_bias: float) -> tuple[View, View]:
-    batches = 1 if mask.ranked().shape[0] == 1 else scores[0]
-    bias = _bias(e, mask, (batches, *scores[1:]), max_bias, "f16")
-    return bias, _fully_masked(e, bias)
+    batches = 1 if mask.shape[0] == 1 else scores[0]
+    return _bias(e, mask, (batches, *scores[1:]), max_bias, "f16"), _fully_masked(e, mask)
 
 
 def _fused(
@@ -117,6 +139,7 @@ def _fused(
     mask: View | None,
     scale: float,
     max_bias: float,
+    logit_softcap: float,
 ) -> None:
     _, heads, queries, size = q.shape
     _, kv_heads, keys, _ = k.shape
@@ -135,9 +158,10 @@ def _fused(
         *(0, 0, False, 0, 0),  # no paging, quantization or log-sum-exp
         *(y, None),
     )
-    e.copy(out, y[..., :size])
     if empty_rows is not None:
-        e.call("InplaceMaskedFillScalar", out, empty_rows.swapaxes(1, 2), 0.0)
+        empty_rows, rows = tiled(empty_rows.swapaxes(1, 2), y)
+        e.call("InplaceMaskedFillScalar", rows, empty_rows, 0.0)
+    e.copy(out, y[..., :size])
 
 
 def _by_position(e: Emitter, x: View) -> View:

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
@@ -18,7 +19,7 @@ Lowerings: TypeAlias = Mapping[str, Callable[..., None]]
 """By op. Each takes the emitter, the output, the inputs, and the op's parameters by name."""
 
 CHECK_INDICES = "CheckIndices"
-"""Not an operator, but the shim's own; see csrc/indices.h."""
+"""Not an operator, but the shim's own; see csrc/program.c."""
 
 _NUMPY_TYPES = {"f32": "float32", "i32": "int32", "bool": "bool"}
 _SIGNED_NIBBLES = (np.arange(256)[:, None] >> np.array([0, 4]) & 15 ^ 8) - 8
@@ -41,7 +42,9 @@ def require(condition: bool, reason: str) -> None:
 
 
 class Emitter:
-    def __init__(self, toolkit: Toolkit) -> None:
+    def __init__(self, toolkit: Toolkit, budget: int = sys.maxsize) -> None:
+        self.budget = budget
+        """Bytes of scratch for one part of an op that can be cut up, and as many for `once`."""
         self.chip = toolkit.chip
         self.operators = toolkit.operators
         self.constants = bytearray()
@@ -97,15 +100,18 @@ class Emitter:
         self._scratch_used = max(before, self._scratch_kept)
 
     def once(self, make: Callable[..., _T], *arguments: Hashable) -> _T:
-        """`make(self, *arguments)`, shared by all later ops that ask for the same.
+        """`make(self, *arguments)`, shared with later ops that ask for the same, if there is room.
 
         Views among the arguments are of operands. All temporaries so far stay, so call it early.
         """
         key = (make, *arguments)
-        if key not in self._computed:
-            self._computed[key] = make(self, *arguments)
+        if key in self._computed:
+            return cast(_T, self._computed[key])
+        value = make(self, *arguments)
+        if self._scratch_used <= self.budget:
+            self._computed[key] = value
             self._scratch_kept = self._scratch_used
-        return cast(_T, self._computed[key])
+        return value
 
     def copy(self, target: View, source: View) -> None:
         """Broadcasts and converts."""

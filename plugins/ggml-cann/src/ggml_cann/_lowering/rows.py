@@ -10,14 +10,8 @@ from .views import Planes, View
 def checked(e: Emitter, indices: View, limit: int) -> View:
     """The indices, of which the program has made sure that they lie below `limit`."""
     indices = e.dense(indices, "i64")
-    e.call(CHECK_INDICES, limit, indices, None)
+    e.call(CHECK_INDICES, limit, indices)
     return indices
-
-
-def _checked_with_lasts(e: Emitter, indices: View, limit: int) -> tuple[View, View]:
-    indices, lasts = e.dense(indices, "i64"), e.temporary(indices.shape, "i64")
-    e.call(CHECK_INDICES, limit, indices, lasts)
-    return indices, lasts
 
 
 def select(e: Emitter, table: View | Planes, indices: View) -> View | Planes:
@@ -41,14 +35,11 @@ def set_rows(e: Emitter, out: object, table: View | Planes, rows: View, indices:
     if isinstance(table, Planes):
         raise Refusal(CANNOT_QUANTIZE)
     table, rows = table.ranked(), rows.ranked()
-    indices, lasts = e.once(_checked_with_lasts, indices.ranked(3), table.shape[2])
+    indices = e.once(checked, indices.ranked(3), table.shape[2])
     for batch, head in np.ndindex(table.shape[:2]):
         matrix, tile = table[batch, head], (batch % indices.shape[0], head % indices.shape[1])
         with e.scope():
-            new = e.converted(rows[batch, head], table.dtype)
-            if new.shape[0] > 1:  # rows with one index become equal, so that any may win
-                new = e.apply("IndexSelect", new, 0, lasts[tile])
-            target = e.dense(matrix)
+            target, new = e.dense(matrix), e.converted(rows[batch, head], table.dtype)
             e.call("InplaceIndexCopy", target, 0, indices[tile], new)
             if not matrix.contiguous:
                 e.copy(matrix, target)
