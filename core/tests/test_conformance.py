@@ -376,3 +376,12 @@ def test_a_bad_command_is_explained(line, words, ggml):
     done = ggml(new_card(), line)
     assert done.exit_code == 1
     assert words in done.output
+
+
+def test_a_device_that_exits_has_failed():
+    class Quitter(Card):
+        def run(self, op):
+            raise SystemExit(0)
+
+    report = conformance.check(Quitter(), only=["neg", "streams"])
+    assert {each.reason for each in report.failures} == {"SystemExit: 0"}

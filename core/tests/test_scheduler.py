@@ -221,6 +221,7 @@ def test_threads_share_tensors_and_compiled_functions():
         (lambda: gg.compile(lambda x: 3)(ONES), "returned int"),
         (lambda: gg.compile(ops.neg)([1.0]), "turn lists into arrays"),
         (lambda: gg.compile(ops.neg)(ONES, out=np.empty(3)), r"\(2, 32\)"),
+        (lambda: gg.compile(ops.neg)(ONES, out=gg.tensor(ONES)), "NumPy array"),
         (lambda: gg.compile(ops.neg, threads=0), "threads must be"),
         (lambda: gg.compile(lambda: gg.zeros(1).write([1]))(), "use set_rows"),
     ],

@@ -53,7 +53,7 @@ def prepare_to_write(node: Node) -> None:
     """Evaluate `node`, and whatever still needs its present contents."""
     with graph.lock:
         evaluate([node])
-        for reader in list(node.readers or ()):
+        for reader in sorted(node.readers or (), key=lambda reader: reader.order):
             # That mistake is the reader's, and is raised when it is read.
             with contextlib.suppress(FreedError, IndexRangeError):
                 evaluate([reader])

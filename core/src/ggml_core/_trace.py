@@ -127,10 +127,10 @@ class Traced:
                 _read_into(target, self._outputs[at])
         return out
 
-    def _checked_targets(self, out: Array | Sequence[Array]) -> Sequence[Array]:
-        targets = [out] if isinstance(out, np.ndarray) else out
+    def _checked_targets(self, out: Any) -> Sequence[Array]:
+        targets = out if isinstance(out, tuple | list) else [out]
         wanted = [output.shape for output in self._outputs]
-        if [getattr(target, "shape", None) for target in targets] != wanted:
+        if [isinstance(target, np.ndarray) and target.shape for target in targets] != wanted:
             raise ShapeError(f"out must be one NumPy array per result, of shapes {wanted}")
         return targets
 
@@ -189,8 +189,7 @@ def _copy_in(slot: Slot, value: Tensor) -> None:
 
 def _is_array(output: Operand) -> bool:
     """Whether NumPy can read it where it lies."""
-    slot = output.slot
-    return slot.memory.is_host and slot.layout is None and slot.dtype.numpy is not None
+    return output.slot.is_addressable and output.dtype.numpy is not None
 
 
 def _read_into(target: Array, output: Operand) -> None:

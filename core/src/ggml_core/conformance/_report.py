@@ -67,7 +67,7 @@ class Report:
         try:
             with np.errstate(all="ignore"):  # cases divide by 0 and overflow on purpose
                 yield result
-        except Exception as error:
+        except (Exception, SystemExit) as error:  # a device's exit(0) must not look like a pass
             kind = "" if isinstance(error, ConformanceError) else f"{type(error).__name__}: "
             result.status, result.reason = "failed", f"{kind}{error}"
 

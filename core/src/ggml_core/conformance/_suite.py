@@ -100,7 +100,7 @@ class _Suite:
         device = self.target.device
         for case in sorted(CASES, key=lambda case: CASES[case].variant.size != "even"):
             replay = Replay(recorded_trial(case, self.seed), self.target.memory)
-            with contextlib.suppress(Exception):  # check_ops reports it
+            with contextlib.suppress(Exception, SystemExit):  # check_ops reports it
                 if replay.trial.inputs and not replay.trial.error and replay.support(device):
                     replay.run(device.open_backend(BackendOptions()))
                     return replay
