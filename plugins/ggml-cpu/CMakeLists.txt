@@ -21,17 +21,11 @@ function(add_shim name)
 endfunction()
 
 # Each instruction set gets a library of all kernels, so none of its code can run on a CPU that
-# lacks it. x_<isa>.c goes only into that one, where it takes the place of x_portable.c.
-function(add_kernels isa)
-  file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/*.c)
-  list(FILTER sources EXCLUDE REGEX "csrc/executor/[^/]*$")
-  set(own ${sources})
-  list(FILTER own INCLUDE REGEX "_${isa}\\.c$")
-  list(FILTER sources EXCLUDE REGEX "_(avx2|neon)\\.c$")
-  list(TRANSFORM own REPLACE "_${isa}\\.c$" _portable.c OUTPUT_VARIABLE replaced)
-  list(REMOVE_ITEM sources "" ${replaced})
+# lacks it, and no kernel needs a dispatch table.
+file(GLOB kernels CONFIGURE_DEPENDS csrc/*.c csrc/attention/*.c csrc/matmul/*.c csrc/ops/*.c)
 
-  add_shim(ggp_cpu_${isa} ${sources} ${own})
+function(add_kernels isa)
+  add_shim(ggp_cpu_${isa} ${kernels})
   string(TOUPPER GGP_${isa} macro)
   target_compile_definitions(ggp_cpu_${isa} PRIVATE ${macro})
   target_compile_options(ggp_cpu_${isa} PRIVATE ${ARGN})

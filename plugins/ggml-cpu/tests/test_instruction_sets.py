@@ -11,6 +11,7 @@ from support.system import ROOT, apt_install, cached, run
 import ggml_cpu
 
 HERE = Path(__file__).parent
+ON_ARM = platform.machine() == "aarch64"
 PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider"]
 KERNEL_TESTS = [HERE / "test_ops.py", HERE / "test_attention.py"]
 
@@ -28,7 +29,7 @@ def test_the_portable_kernels_pass_the_same_tests():
 @pytest.mark.parametrize(
     ("isa", "reason"),
     [
-        ("avx2" if platform.machine() == "aarch64" else "neon", "CPU lacks"),
+        ("avx2" if ON_ARM else "neon", "CPU lacks"),
         ("mmx", "no instruction set"),
     ],
 )
@@ -57,9 +58,11 @@ for dtype in ("q4_0", "q8_0", "f16"):
 @pytest.mark.parametrize(
     ("emulator", "cpu", "isa", "lacked"),
     [
-        ("arm-python", "neoverse-n1", "neon", "avx2"),
+        # The host's own vector kernels need no emulator.
+        ("x86-python", "Haswell", "avx2", "neon")
+        if ON_ARM
+        else ("arm-python", "neoverse-n1", "neon", "avx2"),
         ("arm-python", "cortex-a53", "portable", "neon"),
-        ("x86-python", "Haswell", "avx2", "neon"),
         ("x86-python", "Nehalem", "portable", "avx2"),
     ],
 )
@@ -70,6 +73,8 @@ def test_an_emulated_cpu_gets_the_best_kernels_that_it_can_run(emulator, cpu, is
     assert [name.endswith(isa) for name in kernels] == [True] * 3
     assert "417 cases passed" in run([*python, "-m", "support.vectors", "cpu"], env=alone).stdout
     run([*python, "-m", "ggml_core", "check", "cpu"], env=alone)
+    if isa != "portable":
+        run([*python, *PYTEST, HERE / "test_attention.py"], env=alone)
     refusal = run(
         [*python, "-c", "import ggml_core as gg; gg.device('cpu')"],
         env={"GGML_CPU_ISA": lacked},

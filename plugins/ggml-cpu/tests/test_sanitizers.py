@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.system import CACHE, apt_install, run
+from support.system import ROOT, apt_install, run
 
 HERE = Path(__file__).parent
 
@@ -22,7 +22,7 @@ OPTIONS = {
 
 def build(name, target):
     options = [
-        f"-Cbuild-dir={CACHE / f'cpu-{name}'}",
+        f"-Cbuild-dir={ROOT}/build/cache/cpu-{name}",
         "-Ccmake.build-type=None",
         f"-Ccmake.define.CMAKE_C_FLAGS=-O1 -g1 {BUILDS[name]}",
         "-Ccmake.define.CMAKE_C_COMPILER=gcc",
