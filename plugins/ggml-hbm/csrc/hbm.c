@@ -106,6 +106,10 @@ static void list_pages(Stripe *stripe, const ggp_hbm_block *block, size_t start)
     for (size_t i = 0; i < stripe->count; i++) stripe->pages[i] = block->data + start + i * page;
 }
 
+static void touch(const Stripe *stripe, char value) {
+    for (size_t i = 0; i < stripe->count; i++) *(volatile char *)stripe->pages[i] = value;
+}
+
 static int locate(Stripe *stripe) {
     return NUMA_CALL(move_pages, 0L, stripe->count, stripe->pages, NULL, stripe->nodes, 0L);
 }
@@ -137,8 +141,10 @@ API int ggp_hbm_populate(const ggp_hbm_block *block, const int32_t *homes, int n
         if (homes[start / STRIPE] != node) continue;
         Stripe stripe;
         list_pages(&stripe, block, start);
-        for (size_t i = 0; i < stripe.count; i++) *(volatile char *)stripe.pages[i] = 0;
+        /* From Linux 6.12, moving a huge page can drop the parts of it that hold only zeros. */
+        touch(&stripe, 1);
         error = bring_home(&stripe, node);
+        touch(&stripe, 0);
     }
     return error;
 }
