@@ -29,6 +29,15 @@ def qemu(program, release):
     return cached(f"{program}-{release}", build) / path
 
 
+def unpacked(package, release):
+    """The files of one package for the host's architecture, without its dependencies."""
+
+    def build(folder):
+        _unpack(folder, release, host_architecture(), ["download", package])
+
+    return cached(f"{package}-{release}", build)
+
+
 def python_tree(architecture):
     """Python and its libraries, from the release whose C library the host's compilers expect."""
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from support.models import tiny
 from support.numa_guest import boot
-from support.system import ROOT, apt_install
+from support.system import ROOT
 
 pytestmark = [
     pytest.mark.system,
@@ -27,15 +27,16 @@ def checks(selection, **variables):
     return shlex.join(map(str, ["env", "--chdir", ROOT, *settings, *command])) + "\n"
 
 
-def test_two_tiers_under_both_allocators(tmp_path):
-    apt_install("libmemkind0")
-    # Mostly F32, which takes the least emulated arithmetic for its bytes.
+def test_two_tiers_under_both_allocators(tmp_path, memkind):
+    # Mostly F32, which takes the least emulated arithmetic for its bytes. The embedding table is
+    # the largest tensor, so it cannot slip into the gap that the others leave.
     types = dict.fromkeys(["attn_q", "attn_k", "attn_v"], "q8_0")
-    model = tiny(tmp_path / "large.gguf", types=types, layers=6, width=512, hidden=3584)
-    script = checks("TestAllocator", MODEL=model, GGML_HBM_ALLOCATOR="memkind")
+    model = tiny(
+        tmp_path / "large.gguf", types=types, layers=4, width=8192, head_size=32, hidden=256
+    )
+    script = checks("TestAllocator", MODEL=model, **memkind)
     script += checks("TestAllocator or TestSystem", MODEL=model, GGML_HBM_ALLOCATOR="kernel")
     output = boot("flat", script)
-    print(output)
     assert output.count("split_as_planned PASSED") == 2
 
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.models import tiny
-from support.system import apt_install, run
+from support.system import run
 
 import ggml_core as gg
 from ggml_hbm import _native
@@ -18,7 +18,6 @@ from ggml_hbm._topology import Machine
 
 MIB = 1 << 20
 NODE = min(Machine().allowed_nodes)
-ALLOCATORS = ["kernel", pytest.param("memkind", marks=pytest.mark.system)]
 
 
 @pytest.fixture
@@ -34,10 +33,16 @@ def released(monkeypatch):
     return sizes
 
 
-def ggml(*arguments, allocator="kernel", nodes=NODE):
-    if allocator == "memkind":
-        apt_install("libmemkind0")
-    settings = {"GGML_HBM_NODES": nodes, "GGML_HBM_ALLOCATOR": allocator}
+@pytest.fixture(params=["kernel", pytest.param("memkind", marks=pytest.mark.system)])
+def allocator(request):
+    """The variables that select one."""
+    if request.param == "memkind":
+        return request.getfixturevalue("memkind")
+    return {"GGML_HBM_ALLOCATOR": "kernel"}
+
+
+def ggml(*arguments, **variables):
+    settings = {"GGML_HBM_NODES": NODE} | variables
     return run([sys.executable, "-m", "ggml_core", *arguments], env=settings).stdout
 
 
@@ -106,30 +111,27 @@ def test_a_forked_child_can_use_a_buffer_without_touching_ours(memory):
     assert data.max() == 1
 
 
-@pytest.mark.parametrize("allocator", ALLOCATORS)
 def test_the_plugin_is_shown_as_forced(allocator):
-    plugins = json.loads(ggml("plugins", "--json", allocator=allocator))
+    plugins = json.loads(ggml("plugins", "--json", **allocator))
     (plugin,) = (plugin for plugin in plugins if plugin["name"] == "hbm")
     assert plugin["status"] == "ok"
-    assert f"(forced by GGML_HBM_NODES), {allocator} allocator" in plugin["summary"]
+    assert f"(forced by GGML_HBM_NODES), {allocator['GGML_HBM_ALLOCATOR']} " in plugin["summary"]
 
 
-@pytest.mark.parametrize("allocator", ALLOCATORS)
 def test_a_model_says_the_same_in_hbm(tmp_path, allocator):
     command = ["run", tiny(tmp_path / "m.gguf", dtype="q4_0"), "hello", "--temp", 0, "-n", 16]
-    in_hbm = ggml(*command, "--buffer-type", "CPU_HBM", "--strict", allocator=allocator)
+    in_hbm = ggml(*command, "--buffer-type", "CPU_HBM", "--strict", **allocator)
     assert in_hbm.strip()
     assert in_hbm == ggml(*command, "--buffer-type", "CPU")
 
 
 @pytest.mark.system
-@pytest.mark.parametrize("allocator", ["kernel", "memkind"])
 def test_conformance(allocator):
-    assert "mul_mat" in ggml("check", "cpu", "--buffer-type", "CPU_HBM", allocator=allocator)
+    assert "mul_mat" in ggml("check", "cpu", "--buffer-type", "CPU_HBM", **allocator)
 
 
 def test_the_command_lists_nodes_even_when_the_plugin_is_unavailable():
-    header, first_node, *_, verdict = ggml("hbm", nodes="none").splitlines()
+    header, first_node, *_, verdict = ggml("hbm", GGML_HBM_NODES="none").splitlines()
     assert header.split()[:5] == ["NODE", "TIER", "CPUS", "FREE", "TOTAL"]
     assert first_node.split()[0] == str(min(Machine().nodes))
     assert verdict.startswith("CPU_HBM: unavailable: GGML_HBM_NODES is 'none'")

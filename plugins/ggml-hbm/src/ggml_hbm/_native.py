@@ -49,7 +49,7 @@ def open_memkind(node: int) -> None:
     else:
         os.unsetenv(name)
     if error == errno.ENOENT:
-        fix = "install it (Debian: libmemkind0), or unset GGML_HBM_ALLOCATOR"
+        fix = "install memkind, or unset GGML_HBM_ALLOCATOR"
         raise gg.UnavailableError("libmemkind.so.0 cannot be loaded", fix)
     if error:
         raise gg.UnavailableError(f"memkind refuses node {node}", "unset GGML_HBM_ALLOCATOR")
