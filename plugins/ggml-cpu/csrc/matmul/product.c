@@ -62,54 +62,71 @@ ALWAYS_INLINE slab take_slab(panel *from, workspace *space) {
     return next;
 }
 
-/* Where a token's results of a panel are, in its output or addend. */
-ALWAYS_INLINE float *results_in(const ggp_tensor *t, const panel *of, int64_t token) {
-    int64_t row = row_count(t) == 1 ? 0 : of->first_token + token;
-    return (float *)t->data + row * t->shape[3] + of->first_row;
-}
+/* Where a unit's results go, and what is added to them first. */
+typedef struct {
+    float *output;
+    const float *addend[2];
+    int64_t rows, output_stride, addend_stride[2];
+} destination;
 
-ALWAYS_INLINE panel_sums with_addend(const panel *of, int64_t token, panel_sums sums,
-                                     int64_t rows) {
-    if (!of->matrix->addend) return sums;
-    panel_sums addend = {0};
-    memcpy(&addend, results_in(of->matrix->addend, of, token), rows * sizeof(float));
-    for (int v = 0; v < VECTORS; v++) sums.rows[v] += addend.rows[v];
-    return sums;
-}
-
-ALWAYS_INLINE void store_rows(const panel *unit, int64_t token, const panel_sums *first,
-                              const panel_sums *up, int64_t rows) {
-    panel_sums sums = with_addend(unit, token, *first, rows);
-    if (up) {
-        panel_sums factors = with_addend(unit + 1, token, *up, rows);
-        for (int v = 0; v < VECTORS; v++) sums.rows[v] = vf_silu(sums.rows[v]) * factors.rows[v];
+ALWAYS_INLINE destination destination_of(const panel *unit, int64_t panels) {
+    int64_t width = unit->matrix->output->shape[3];
+    destination to = {.rows = unit->rows, .output_stride = width};
+    to.output = (float *)unit->matrix->output->data + unit->first_token * width + unit->first_row;
+    for (int i = 0; i < panels; i++) {
+        const ggp_tensor *addend = unit[i].matrix->addend;
+        if (!addend) continue;
+        int64_t stride = to.addend_stride[i] = row_count(addend) == 1 ? 0 : width;
+        to.addend[i] = (const float *)addend->data + unit->first_token * stride + unit->first_row;
     }
-    memcpy(results_in(unit->matrix->output, unit, token), &sums, rows * sizeof(float));
+    return to;
+}
+
+/* Vector v of a panel's sums with its addend. Only `count` of its lanes are rows. */
+ALWAYS_INLINE vf total(const destination *to, int i, int64_t token, const panel_sums *sums, int v,
+                       int64_t count) {
+    if (!to->addend[i]) return sums->rows[v];
+    return sums->rows[v] +
+           vf_load_some(to->addend[i] + token * to->addend_stride[i] + v * LANES, count);
 }
 
 /* Finishes one token of a unit. `up` is NULL unless the unit is gated. */
-ALWAYS_INLINE void store(const panel *unit, int64_t token, const panel_sums *first,
+ALWAYS_INLINE void store(const destination *to, int64_t token, const panel_sums *sums,
                          const panel_sums *up) {
-    if (unit->rows == PANEL_ROWS) /* a constant size makes the copies vector moves */
-        store_rows(unit, token, first, up, PANEL_ROWS);
-    else
-        store_rows(unit, token, first, up, unit->rows);
+    EACH (v, VECTORS) {
+        int64_t count = to->rows - v * LANES;
+        if (count <= 0) return;
+        vf result = total(to, 0, token, sums, v, count);
+        if (up) result = vf_silu(result) * total(to, 1, token, up, v, count);
+        vf_store_some(to->output + token * to->output_stride + v * LANES, result, count);
+    }
+}
+
+/* What to prefetch during a panel's next slab: the one after it. Plain rows are all in use from the
+ * first slab on, so for them it is a share of the next panel. */
+ALWAYS_INLINE uintptr_t slab_ahead(const panel *of) {
+    const matrix *m = of->matrix;
+    if (of->packed) return (uintptr_t)of->data + m->slab_bytes * PANEL_ROWS;
+    int64_t done = m->row_bytes - of->bytes_left;
+    return (uintptr_t)of->data - done + (m->stride + done) * PANEL_ROWS;
+}
+
+static void start_streams(const panel *streams, int count) {
+    for (int64_t at = 0; at < streams->matrix->slab_bytes * PANEL_ROWS; at += CACHE_LINE) {
+        for (int i = 0; i < count; i++) prefetch((uintptr_t)streams[i].data + at, CACHE_LINE);
+    }
 }
 
 /* Memory gives a core more when it is asked at several distant places than at one. So `count`
    panels take turns, and each turn prefetches a part of every panel's next slab. */
-static void multiply_streams(panel *streams, int count, panel_sums *sums, workspace *space) {
+ALWAYS_INLINE void multiply_streams(panel *streams, int count, panel_sums *sums, workspace *space) {
     for (bool more = true; more;) {
         uintptr_t ahead[STREAMS * STREAMS];
         for (int i = 0; i < count; i++) {
-            const panel *s = &streams[i];
-            int64_t bytes = min64(s->bytes_left, s->matrix->slab_bytes) * PANEL_ROWS;
-            int64_t distance = s->packed
-                                   ? s->matrix->slab_bytes * PANEL_ROWS
-                                   : s->matrix->stride * PANEL_ROWS +
-                                         (s->matrix->row_bytes - s->bytes_left) * (PANEL_ROWS - 1);
-            for (int part = 0; part < STREAMS; part++)
-                ahead[part * count + i] = (uintptr_t)s->data + distance + part * bytes / STREAMS;
+            int64_t bytes = min64(streams[i].bytes_left, streams[i].matrix->slab_bytes);
+            uintptr_t next = slab_ahead(&streams[i]);
+            EACH (part, STREAMS)
+                ahead[part * count + i] = next + part * bytes * (PANEL_ROWS / STREAMS);
         }
         more = false;
         for (int i = 0; i < count; i++) {
@@ -126,40 +143,46 @@ static void multiply_one_token(const plan *p, range units, workspace *space) {
     int64_t length = ceil_div(units.end - units.begin, STREAMS / p->unit_panels);
     for (int64_t first = units.begin; first < units.begin + length; first++) {
         panel streams[STREAMS];
-        panel_sums sums[STREAMS] = {0};
+        panel_sums sums[STREAMS];
+        EACH (i, STREAMS * VECTORS) sums[i / VECTORS].rows[i % VECTORS] = vf_all(0);
         int count = 0;
         for (int64_t unit = first; unit < units.end; unit += length, count += p->unit_panels)
             find_panels(p, unit, streams + count);
+        if (first == units.begin) start_streams(streams, count);
         multiply_streams(streams, count, sums, space);
-        for (int i = 0; i < count; i += p->unit_panels)
-            store(&streams[i], 0, &sums[i], p->unit_panels == 2 ? &sums[i + 1] : NULL);
+        for (int i = 0; i < count; i += p->unit_panels) {
+            destination to = destination_of(&streams[i], p->unit_panels);
+            store(&to, 0, &sums[i], p->unit_panels == 2 ? &sums[i + 1] : NULL);
+        }
     }
 }
 
 static void multiply_block(const plan *p, int64_t index, workspace *space) {
     panel unit[2];
     find_panels(p, index, unit);
+    const destination to = destination_of(unit, p->unit_panels);
     const int64_t tokens = unit->tokens, tiles = ceil_div(tokens, TILE_TOKENS);
     for (int i = 0; i < p->unit_panels; i++) {
         const matrix *m = unit[i].matrix;
+        const int64_t share = ceil_div(m->slab_bytes * PANEL_ROWS, tiles);
         for (bool starts = true; unit[i].k_left; starts = false) {
             slab next = take_slab(&unit[i], space);
             m->format->expand(next.weights, next.k, space->expanded);
             bool ends = !unit[i].k_left && i + 1 == p->unit_panels;
-            int64_t step = ceil_div(m->slab_bytes * PANEL_ROWS, tiles);
-            uintptr_t ahead = (uintptr_t)unit[i].data;
-            for (int64_t t = 0; t < tokens;
-                 t += TILE_TOKENS, next.x += m->tile_words, ahead += step) {
-                int64_t end = min64(t + TILE_TOKENS, tokens);
-                prefetch(ahead, step);
-                for (int64_t token = t; ends && token < end; token++) {
-                    prefetch((uintptr_t)results_in(unit->matrix->output, unit, token), 1);
-                    if (m->addend) prefetch((uintptr_t)results_in(m->addend, unit, token), 1);
+            for (int64_t tile = 0, t = 0; tile < tiles; tile++, t += TILE_TOKENS) {
+                panel_sums *sums = &space->sums[i][t];
+                prefetch((uintptr_t)unit[i].data + tile * share, share);
+                int64_t finished = ends ? min64(t + TILE_TOKENS, tokens) : t;
+                for (int64_t n = t; n < finished; n++) {
+                    __builtin_prefetch(to.output + n * to.output_stride);
+                    if (to.addend[i]) __builtin_prefetch(to.addend[i] + n * to.addend_stride[i]);
                 }
-                if (starts) memset(&space->sums[i][t], 0, TILE_TOKENS * sizeof(panel_sums));
-                m->format->tile(space->expanded, next.k, next.x, &space->sums[i][t]);
-                for (int64_t token = t; ends && token < end; token++)
-                    store(unit, token, &space->sums[0][token], i ? &space->sums[1][token] : NULL);
+                if (starts) {
+                    EACH (j, TILE_TOKENS * VECTORS) sums[j / VECTORS].rows[j % VECTORS] = vf_all(0);
+                }
+                m->format->tile(space->expanded, next.k, next.x + tile * m->tile_words, sums);
+                for (int64_t n = t; n < finished; n++)
+                    store(&to, n, &space->sums[0][n], i ? &space->sums[1][n] : NULL);
             }
         }
     }
