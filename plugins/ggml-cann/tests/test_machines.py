@@ -68,6 +68,11 @@ def test_case_14_an_unexpected_machine_is_reported(machine, reason):
     assert fix
 
 
+def test_case_14_the_first_910s_model_b_is_no_910b():
+    state, said, _ = status(simulated("-c", STATUS, env={"ACL_SIMULATOR_CHIP": "910B"}))
+    assert (state, said) == ("unavailable", "the chip Ascend910B (simulated) is not supported")
+
+
 def test_case_14_a_missing_symbol_is_named(tmp_path):
     (tmp_path / "lib64").mkdir()
     for name in ("ascendcl", "nnopbase", "opapi"):

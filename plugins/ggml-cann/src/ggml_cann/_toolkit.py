@@ -3,6 +3,7 @@
 import functools
 import itertools
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +26,7 @@ _FIND_CARD = "check that `npu-smi info` lists a card, and that you may open /dev
 @dataclass(frozen=True)
 class Chip:
     name: str
+    """Its models add a digit. A bare "Ascend910B" is a model of the first-generation 910."""
     is_310p: bool
     """The 310P lacks BF16, F32 products, and the operators for transformers."""
 
@@ -69,11 +71,11 @@ def load_toolkit() -> Toolkit:
         raise gg.UnavailableError("CANN finds no Ascend card", _FIND_CARD)
 
     name = _text(lib.ggp_cann_chip_name())
-    chip = next((each for each in _CHIPS if name.startswith(each.name)), None)
+    chip = next((each for each in _CHIPS if re.match(rf"{each}\d", name)), None)
     if chip is None:
         raise gg.UnavailableError(
             f"the chip {name} is not supported" if name else "CANN does not name the chip",
-            f"use an {' or an '.join(map(str, _CHIPS))}, or another device",
+            "use a 910B1 to 910B4 (Atlas A2), a 310P, or another device",
         )
     return Toolkit(
         ".".join(map(str, version)), name, chip, min(count[0], _MAX_DEVICES), _find_operators()
