@@ -95,6 +95,16 @@ def test_either_variable_finds_the_libraries(unset):
     assert status(simulated("-c", STATUS, env={unset: ""}))[0] == "ok"
 
 
+def test_cann_host_is_ordinary_memory_when_pinning_is_off():
+    script = """
+import acl_simulator, ggml_core as gg
+x = gg.tensor([1.0, 2.0], buffer_type="CANN_Host")
+print(x.buffer_type, x.to("cann:0").numpy(), acl_simulator.live()["pinned"])
+"""
+    done = simulated("-c", script, env={"GGML_CANN_NO_PINNED": 1})
+    assert done.stdout == "CANN_Host [1. 2.] 0\n"
+
+
 def test_another_library_may_have_started_cann():
     library = Path(acl_simulator.environment()["ASCEND_TOOLKIT_HOME"], "lib64/libascendcl.so")
     start = f"import ctypes; assert ctypes.CDLL({str(library)!r}).aclInit(None) == 0"

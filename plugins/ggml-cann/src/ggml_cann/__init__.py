@@ -16,11 +16,19 @@ def ggml_registry() -> gg.Registry:
     toolkit = load_toolkit()
 
     # Only a machine with a card pays for importing the rest.
-    from ._device import make_devices
+    from ._device import find_devices
 
     return gg.Registry(
         contract=1,
-        devices=make_devices(toolkit),
+        devices=find_devices(),
         summary=f"{toolkit.device_count} x {toolkit.chip_name}",
         extras={"guid": _GUID},
     )
+
+
+@gg.hookimpl
+def ggml_buffer_types() -> list[gg.BufferType]:
+    """`CANN_Host` exists even where pinning is off, and so no device names it."""
+    from ._device import find_devices
+
+    return [find_devices()[0].pinned]

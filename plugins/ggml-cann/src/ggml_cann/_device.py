@@ -10,7 +10,7 @@ from ._memory import CannMemory
 from ._native import Card
 from ._pinned import CannHostMemory, pinning_is_allowed
 from ._pools import choose_pool
-from ._toolkit import Toolkit
+from ._toolkit import Toolkit, load_toolkit
 
 _MIN_OFFLOADED_ROWS = 32
 _MAX_WORKSPACE = 2 << 30
@@ -57,7 +57,9 @@ class CannDevice(gg.Device):
         return CannBackend(self, options)
 
 
-def make_devices(toolkit: Toolkit) -> list[CannDevice]:
+@functools.cache
+def find_devices() -> list[CannDevice]:
+    toolkit = load_toolkit()
     cards = [Card(index) for index in range(toolkit.device_count)]
     pinned = CannHostMemory(cards[0])
     return [CannDevice(toolkit, card, pinned) for card in cards]
