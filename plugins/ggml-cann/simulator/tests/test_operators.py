@@ -174,6 +174,13 @@ def test_reductions(acl):
     check(acl, "Argsort", [x, -1, True, OUT], (-x).argsort(), np.int64)
 
 
+def test_sort(acl):
+    x = normal(3, 9, 4).round()
+    order = (-x).argsort(1, kind="stable")
+    check(acl, "Sort", [x, True, 1, True, x, OUT], order, np.int64)
+    check(acl, "Sort", [x, True, 1, False, OUT, order], np.sort(x, 1))
+
+
 def standardized(x, axes, eps):
     return (x - wide(x).mean(axes, keepdims=True)) / np.sqrt(wide(x).var(axes, keepdims=True) + eps)
 
@@ -310,4 +317,5 @@ def test_what_the_vendor_leaves_open_is_decided_unkindly(machine):
     acl = machine(chip="310P")
     check(acl, "Sin", [f32([65504, 65505]), OUT], [np.sin(65504), np.nan])
     check(acl, "ArgMax", [f32([[3, 3]]), 1, False, OUT], [0], np.int32)
+    check(acl, "Argsort", [f32([3, 3]), 0, False, OUT], [1, 0], np.int64)
     check(acl, "InplaceIndexCopy", [OUT, 0, np.int32([0, 0]), f32([1, 2])], [1])

@@ -73,29 +73,51 @@ static void plan_rows(View *x, View *out, int64_t dim) {
     *out = with_axis_last(out, axis);
 }
 
-static int compare_by_key(const void *left, const void *right, void *keys) {
+typedef struct {
+    const double *keys;
+    bool descending, stable;
+} Order;
+
+/* Where the order of equal keys is left open, it is the reverse of the stable one. */
+static int compare_by_key(const void *left, const void *right, void *context) {
+    const Order *order = context;
     const int64_t i = *(const double *)left, j = *(const double *)right;
-    const double a = ((double *)keys)[i], b = ((double *)keys)[j];
-    return a > b ? 1 : a < b ? -1 : (i > j) - (i < j);
+    const double a = order->keys[i], b = order->keys[j];
+    if (a < b || a > b) return (a > b) != order->descending ? 1 : -1;
+    return (i > j) == order->stable ? 1 : -1;
 }
 
-static void argsort(const Plan *plan) {
+static void sort(const Plan *plan) {
     const int64_t count = count_of(&plan->views[0]), width = width_of(&plan->views[0]);
-    double *keys = load(&plan->views[0]), *order = scratch(count, sizeof *order);
-    for (int64_t i = 0; i < count; i++) {
-        keys[i] *= plan->numbers[0];
-        order[i] = i % width;
+    const double *keys = load(&plan->views[0]);
+    double *indices = scratch(count, sizeof *indices), *values = scratch(count, sizeof *values);
+    for (int64_t start = 0; start < count; start += width) {
+        Order order = {keys + start, plan->integers[0], plan->integers[1]};
+        double *row = indices + start;
+        for (int64_t i = 0; i < width; i++) row[i] = i;
+        qsort_r(row, width, sizeof *row, compare_by_key, &order);
+        for (int64_t i = 0; i < width; i++) values[start + i] = order.keys[(int64_t)row[i]];
     }
-    for (int64_t start = 0; start < count; start += width)
-        qsort_r(order + start, width, sizeof *order, compare_by_key, keys + start);
-    store(&plan->views[1], order);
+    store(&plan->views[1], indices);
+    if (plan->count > 2) store(&plan->views[2], values);
 }
 
 static Kernel *plan_argsort(Tensor self, int64_t dim, bool descending, Tensor out) {
     View *x = input(self, FLOATS);
     plan_rows(x, output(out, TYPE(ACL_INT64), CONTIGUOUS), dim);
-    draft.plan.numbers[0] = descending ? -1 : 1;
-    return argsort;
+    draft.plan.integers[0] = descending;
+    return sort;
+}
+
+static Kernel *plan_sort(Tensor self, bool stable, int64_t dim, bool descending, Tensor values,
+                         Tensor indices) {
+    plan_argsort(self, dim, descending, indices);
+    const View *x = &draft.plan.views[0];
+    View *sorted = output(values, TYPE(x->type), CONTIGUOUS);
+    *sorted = with_axis_last(sorted, axis_of(sorted, dim));
+    check_like(sorted, x);
+    draft.plan.integers[1] = stable;
+    return sort;
 }
 
 static void softmax(const Plan *plan) {
@@ -123,4 +145,7 @@ OPERATOR(ArgMax, (Tensor self, int64_t dim, bool keep_dim, Tensor out),
          plan_argmax(self, dim, keep_dim, out));
 OPERATOR(Argsort, (Tensor self, int64_t dim, bool descending, Tensor out),
          plan_argsort(self, dim, descending, out));
+OPERATOR(Sort,
+         (Tensor self, bool stable, int64_t dim, bool descending, Tensor values, Tensor indices),
+         plan_sort(self, stable, dim, descending, values, indices));
 OPERATOR(Softmax, (Tensor self, int64_t dim, Tensor out), plan_softmax(self, dim, out));

@@ -59,7 +59,9 @@ def argmax(e: Emitter, out: View, x: View) -> None:
 
 
 def argsort(e: Emitter, out: View, x: View, descending: bool) -> None:
-    e.copy(out, e.apply("Argsort", e.converted(x), len(x.shape) - 1, descending, dtype="i64"))
+    """Argsort does not ask for a stable order, and Sort can."""
+    x, stable, values = e.converted(x), True, e.temporary(x.shape)
+    e.copy(out, e.apply("Sort", x, stable, len(x.shape) - 1, descending, values, dtype="i64"))
 
 
 LOWERINGS: Lowerings = {
