@@ -168,6 +168,7 @@ def test_limits_on_910b(refused):
             ("cannot have type 0", *attention(z, dtype="float32")),
             ("multiple of 16", *attention(z, size=72)),
             ("at most 512", *attention(z, size=528)),
+            ("below 65535", *attention(z, size=512, heads=128, kv_heads=2)),
             ("heads", *attention(z, heads=65)),
             ("heads", *attention(z, heads=3, kv_heads=2)),
             ("shift is", *attention(z, shift_heads=1)),

@@ -313,6 +313,15 @@ def test_attention(acl, inner_precise, masked_row):
     check(acl, "FusedInferAttentionScoreV2", arguments, expected * np.nan, np.float16)
 
 
+@pytest.mark.parametrize(("hidden", "result"), [(-np.inf, np.nan), (-65504, 1)])
+def test_a_single_query_is_spoiled_by_a_long_stretch_of_infinite_shifts(acl, hidden, result):
+    q, kv = (np.ones((1, length, 1, 16), np.float16) for length in (1, 1024))
+    shift = np.float16([0, hidden]).repeat(512).reshape(1, 1, 1, -1)
+    options = [1, 0.25, 2**31 - 1, 2**31 - 1, b"BSND", 1, 0, 0, 0, 0, False, 0, 0]
+    arguments = [q, [kv], [kv], shift, *[None] * 20, *options, OUT, None]
+    check(acl, "FusedInferAttentionScoreV2", arguments, np.full(q.shape, result), np.float16)
+
+
 def test_what_the_vendor_leaves_open_is_decided_unkindly(machine):
     acl = machine(chip="310P")
     check(acl, "Sin", [f32([65504, 65505]), OUT], [np.sin(65504), np.nan])

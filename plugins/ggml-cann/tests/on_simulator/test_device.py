@@ -124,3 +124,14 @@ def test_attention_over_a_long_context_stays_within_the_workspace(
     with acl_simulator.record() as calls:
         matches(gg.ops.flash_attn_ext, normal(8, 50, 16), k, v, mask, nmse=1e-5)
     assert max(call.nbytes for call in calls if call.name == "aclrtMalloc") <= npu.workspace
+
+
+def test_decoding_with_a_nearly_empty_cache(matches, normal):
+    mask = np.triu(np.full((1, 2048), -np.inf, np.float16), 5)
+    k, v = ((normal(1, 2048, 16), "f16") for _ in range(2))
+    matches(gg.ops.flash_attn_ext, normal(3, 1, 16), k, v, mask, nmse=1e-5)
+
+
+@pytest.mark.parametrize("descending", [False, True])
+def test_argsort_keeps_equal_values_in_order(matches, normal, descending):
+    matches(lambda x: gg.ops.argsort(x, descending=descending), normal(3, 40).round(), nmse=0)

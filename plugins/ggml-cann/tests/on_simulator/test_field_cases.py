@@ -183,9 +183,9 @@ def test_case_9_quantized_products_run_or_are_refused(matches, normal, is_310p, 
         matches(ops.mul_mat, *inputs, nmse=1e-5)
 
 
-@pytest.mark.parametrize(("heads", "size"), [(4, 72), (2, 528), (65, 16)])
+@pytest.mark.parametrize(("heads", "size"), [(4, 72), (2, 528), (65, 16), (128, 500)])
 def test_case_9_attention_of_any_size_runs(matches, normal, heads, size):
-    k, v = ((normal(1, 5, size), "f16") for _ in range(2))
+    k, v = ((normal(2 - heads % 2, 5, size), "f16") for _ in range(2))
     matches(ops.flash_attn_ext, normal(heads, 3, size), k, v, nmse=1e-5)
 
 

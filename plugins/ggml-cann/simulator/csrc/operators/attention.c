@@ -35,7 +35,11 @@ OPERATOR(RotaryPositionEmbedding, (Tensor self, Tensor cos, Tensor sin, int64_t 
          plan_rotate(self, cos, sin, mode, out));
 
 enum { QUERY, KEY, VALUE, SHIFT, OUT }; /* views */
-enum { REPAIR_MASKED_ROWS = 2 };        /* a bit of innerPrecise */
+enum {
+    REPAIR_MASKED_ROWS = 2, /* a bit of innerPrecise */
+    KEYS_PER_CORE = 512,    /* for a single query; a card's share depends on the shapes */
+    NEGLIGIBLE = 60000,     /* a shift this far below the row's highest leaves its key no weight */
+};
 
 /* One head's keys and values. */
 typedef struct {
@@ -49,11 +53,28 @@ static bool all_finite(const double *values, int64_t count) {
     return !count;
 }
 
+static double highest(const double *values, int64_t count) {
+    double peak = -INFINITY;
+    while (count--) peak = fmax(peak, *values++);
+    return peak;
+}
+
+/* The cores share out a single query's keys, and each divides by the sum of its own weights. */
+static bool a_core_divides_by_zero(const double *shifts, int64_t count) {
+    for (int64_t start = 0; start + KEYS_PER_CORE <= count; start += KEYS_PER_CORE)
+        if (highest(shifts + start, KEYS_PER_CORE) == -INFINITY) return true;
+    return false;
+}
+
 /* Takes each key's shift in `scores`. Masked keys are skipped only when that changes nothing: on
    the hardware, a NaN under the mask still spoils the row. */
 static void attend(const Plan *plan, Head head, const double *query, double *scores, double *out) {
-    double peak = -INFINITY, sum = 0;
+    const bool spoiled =
+        plan->views[QUERY].dims[1] == 1 && a_core_divides_by_zero(scores, head.count);
+    const double masked = highest(scores, head.count) - NEGLIGIBLE;
+    double peak = -INFINITY, sum = spoiled ? NAN : 0;
     for (int64_t j = 0; j < head.count; j++) {
+        if (scores[j] <= masked) scores[j] = -INFINITY;
         if (scores[j] == -INFINITY && head.finite) continue;
         double product = 0;
         for (int64_t i = 0; i < head.size; i++)
@@ -126,6 +147,8 @@ static Kernel *plan_attention(Tensor queries, Tensors keys, Tensors values, Tens
     const int64_t batches = query->dims[0], tokens = query->dims[1], size = query->dims[3];
     const int64_t length = key->dims[1];
     check(size % 16 == 0 && size <= 512, "the head size must be a multiple of 16, at most 512");
+    check(tokens == 1 || heads * size < 65535, "N * D must be below 65535");
+    check(tokens > 1 || inner_precise <= 1, "innerPrecise must be 0 or 1 for a single query");
     check(batches <= 65536, "B must be at most 65536");
     check_shape(query, batches, tokens, heads, size);
     check_shape(key, batches, length, kv_heads, size);

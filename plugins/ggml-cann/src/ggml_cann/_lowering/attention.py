@@ -12,6 +12,7 @@ from .views import Planes, Shape, View, tiled
 
 _HEAD_SIZE_UNIT = 16
 _ANY_DISTANCE = 2**31 - 1
+_MAX_F16 = 65504.0
 
 
 def diag_mask_inf(e: Emitter, out: View, x: View, n_past: int) -> None:
@@ -122,12 +123,16 @@ def _fuses(e: Emitter, q: View, k: View | Planes, v: View | Planes, mask: View |
         and v.shape[3] == size <= 512
         and k.shape[0] == batches <= 65536
         and heads <= min(256, 64 * k.shape[1])
+        and heads * (size + -size % _HEAD_SIZE_UNIT) < 65535
     )
 
 
 def _fused_bias(e: Emitter, mask: View, scores: Shape, max_bias: float) -> tuple[View, View]:
     batches = 1 if mask.shape[0] == 1 else scores[0]
-    return _bias(e, mask, (batches, *scores[1:]), max_bias, "f16"), _fully_masked(e, mask)
+    bias = _bias(e, mask, (batches, *scores[1:]), max_bias, "f16")
+    # Each core normalizes its own share of the keys, which is 0 / 0 if they are all at -inf.
+    e.call("Clamp", bias, -_MAX_F16, _MAX_F16, bias)
+    return bias, _fully_masked(e, mask)
 
 
 def _fused(
@@ -141,7 +146,7 @@ def _fused(
     max_bias: float,
     logit_softcap: float,
 ) -> None:
-    _, heads, queries, size = q.shape
+    _, heads, _, size = q.shape
     _, kv_heads, keys, _ = k.shape
     bias = empty_rows = None
     if mask is not None:
@@ -153,8 +158,7 @@ def _fused(
         *(q, k, v, bias),
         *[None] * 20,  # no boolean mask, lengths, quantization, paging or shared prefix
         *(heads, scale, _ANY_DISTANCE, _ANY_DISTANCE, "BSND", kv_heads),
-        0,  # sparseMode
-        0 if queries == 1 else 2,  # innerPrecise: full precision, in the form each size takes
+        *(0, 0),  # no sparsity, full precision
         *(0, 0, False, 0, 0),  # no paging, quantization or log-sum-exp
         *(y, None),
     )
