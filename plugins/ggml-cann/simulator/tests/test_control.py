@@ -107,6 +107,7 @@ def test_the_launcher_passes_on_its_options_and_the_exit_status():
         "raise SystemExit(3)",
     )
     assert (result.returncode, result.stdout.split()) == (3, ["1572864", "0", "207001", "0"])
+    assert result.stderr.startswith("acl_simulator: 1 x simulated 910B")
     assert "aclrtMalloc\t0\t64\t0" in result.stderr
 
 

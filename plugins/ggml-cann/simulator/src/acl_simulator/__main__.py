@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+import sys
 
 from ._environment import DEFAULT_MEMORY, environment
 
@@ -52,6 +53,8 @@ def main() -> None:
         variables["ACL_SIMULATOR_FAIL"] = failure
     if trace:
         variables["ACL_SIMULATOR_TRACE"] = "1"
+    label = "{devices} x simulated {chip}, computed on the host".format_map(options)
+    print(f"acl_simulator: {label}", file=sys.stderr, flush=True)
     try:
         os.execvpe(command[0], command, variables)
     except OSError as error:
