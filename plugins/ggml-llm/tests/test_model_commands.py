@@ -128,6 +128,19 @@ class OnlyQ4(type(gg.device("reference"))):
         return super().supports(op)
 
 
+def test_a_card_is_shown_with_its_description(path, tmp_path, monkeypatch):
+    monkeypatch.setattr(gg.device("reference"), "kind", "accelerator")
+    monkeypatch.setattr(gg.device("reference"), "description", "a simulated chip")
+    (tmp_path / "text").write_text(TEXT)
+    for command, *options in [
+        ("run", "a", "-n", 1),
+        ("bench", "-p", 1, "-n", 0, "-r", 1),
+        ("perplexity", "-f", tmp_path / "text", "-c", 8, "--chunks", 1),
+    ]:
+        output = ggml(command, path, "--device", "reference", *options).output
+        assert "reference [a simulated chip]" in output
+
+
 def test_weights_that_a_device_cannot_take_are_counted_or_refused(tmp_path, caplog):
     path = tiny(tmp_path / "mixed.gguf", dtype="q4_0", types={"ffn_down": "q4_1"})
     with ggml_llm.load(path, device=OnlyQ4()) as model, ggml_llm.load(path) as on_cpu:

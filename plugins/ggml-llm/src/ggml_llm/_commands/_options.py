@@ -1,4 +1,4 @@
-"""Arguments and options that the model commands share."""
+"""What the model commands share."""
 
 import functools
 from collections.abc import Callable
@@ -45,6 +45,15 @@ def model_options(command: Callable[..., None]) -> Callable[..., None]:
         command(settings=settings, **rest)
 
     return with_settings
+
+
+def label(device: gg.Device) -> str:
+    """A card's description names its chip, and says if it is simulated."""
+    return device.name if device.kind == "cpu" else f"{device.name} [{device.description}]"
+
+
+def labels(plan: gg.WeightPlan) -> str:
+    return ", ".join(map(label, dict.fromkeys(each.device for each in plan)))
 
 
 def read_text(path: Path) -> str:

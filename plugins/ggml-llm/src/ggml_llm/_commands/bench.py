@@ -17,7 +17,7 @@ from .._cache import Cache
 from .._progress import progress
 from .._runtime import Runtime
 from .._settings import Settings
-from ._options import json_option, model_options
+from ._options import json_option, labels, model_options
 
 
 def _counts(context: click.Context, option: click.Parameter, value: str) -> list[int]:
@@ -55,7 +55,7 @@ def command(
         cache = runtime.load()
         common = {
             "model_filename": str(runtime.file.path),
-            "devices": ",".join(dict.fromkeys(str(each.device) for each in runtime.plan)),
+            "devices": labels(runtime.plan),
             "n_threads": settings.threads,
         }
         rows = [

@@ -17,7 +17,7 @@ from .._progress import progress
 from .._runtime import Runtime
 from .._settings import Settings
 from .._vocabulary import Vocabulary
-from ._options import json_option, model_options, read_text, text_file
+from ._options import json_option, labels, model_options, read_text, text_file
 
 
 @click.command("perplexity", context_settings={"show_default": True})
@@ -59,13 +59,14 @@ def command(
     if not np.isfinite(perplexity):
         raise ModelError(f"{model} gave a perplexity of {perplexity}; its weights may be damaged")
     error = perplexity * float(surprisals.std()) / max(surprisals.size - 1, 1) ** 0.5
+    devices = labels(runtime.plan)
     if as_json:
+        result = {"perplexity": perplexity, "error": error, "devices": devices}
         counts = {"n_ctx": context, "n_chunks": len(starts), "n_scored": surprisals.size}
-        click.echo(json.dumps({"perplexity": perplexity, "error": error} | counts, indent=2))
+        click.echo(json.dumps(result | counts, indent=2))
     else:
-        click.echo(
-            f"perplexity {perplexity:.4f} +/- {error:.4f} ({len(starts)} x {context} tokens)"
-        )
+        work = f"{len(starts)} x {context} tokens on {devices}"
+        click.echo(f"perplexity {perplexity:.4f} +/- {error:.4f} ({work})")
 
 
 def _surprisals(cache: Cache, chunk: Sequence[int]) -> NDArray[np.float64]:

@@ -10,13 +10,15 @@ from typing import Any
 
 import click
 
+import ggml_core as gg
+
 from .._errors import ContextError
 from .._generation import Generation
 from .._model import Model
 from .._runtime import Runtime
 from .._sampling import Sampler
 from .._settings import Settings
-from ._options import context_option, model_options, read_text, text_file
+from ._options import context_option, label, model_options, read_text, text_file
 
 Messages = list[dict[str, str]]
 
@@ -137,7 +139,8 @@ def _status(runtime: Runtime, generation: Generation) -> str:
     parts = []
     for device in dict.fromkeys(step.device for step in steps):
         kernels = {step.kernel for step in steps if step.device == device and step.op == "mul_mat"}
-        parts.append(f"{device} ({', '.join(sorted(kernels))})" if any(kernels) else device)
+        name = label(gg.device(device))
+        parts.append(f"{name} ({', '.join(sorted(kernels))})" if any(kernels) else name)
     usage = generation.usage
     fresh = usage.prompt_tokens - usage.cached_tokens
     parts.append(f"prompt {fresh} tokens in {usage.prompt_seconds:.2f} s")
