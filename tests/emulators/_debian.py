@@ -9,6 +9,8 @@ from pathlib import Path
 from support.system import apt_install, cached, run
 
 KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
+# It has the version of a `python_tree`, so it can compile bytecode for one at native speed.
+HOST_PYTHON = "/usr/bin/python3"
 
 
 def host_release():
@@ -48,6 +50,8 @@ def python_tree(architecture):
         request = ["install", "--download-only", "--no-install-recommends", "python3", "libstdc++6"]
         _unpack(folder, host_release(), architecture, request)
         _keep_links_inside(folder)
+        apt_install("python3")
+        run([HOST_PYTHON, "-m", "compileall", "-q", *folder.glob("usr/lib/python3.*")])
 
     return cached(f"python-{host_release()}-{architecture}", build)
 

@@ -52,7 +52,7 @@ def _environment(target, cpu):
     tree = _debian.python_tree(target.debian)
     python = (tree / "usr/bin/python3").resolve()
     tools = _build_tools(projects)
-    libraries = _libraries(target, python.name.removeprefix("python"), tools, projects)
+    libraries = _libraries(target, tools, projects)
     packages = [_package(target, tools, project) for project in projects]
 
     def build(folder):
@@ -70,7 +70,8 @@ def _environment(target, cpu):
             for script in package.glob("bin/*"):
                 _write_script(launcher.with_name(script.name), launcher, script)
 
-    return cached(f"emulated-venv-{_digest(cpu, qemu, python, libraries, packages)}", build)
+    recipe = Path(__file__).read_bytes()
+    return cached(f"emulated-venv-{_digest(recipe, cpu, qemu, libraries, python, packages)}", build)
 
 
 def _qemu_release(cpu):
@@ -85,23 +86,22 @@ def _build_tools(projects):
 
     def build(folder):
         apt_install("python3-venv")
-        run([sys.executable, "-m", "venv", folder])
+        run([_debian.HOST_PYTHON, "-m", "venv", folder])
         _pip_install(folder, *wanted)
 
-    return cached(f"emulated-tools-{_digest(wanted)}", build)
+    return cached(f"emulated-tools-{_debian.host_release()}-{_digest(wanted)}", build)
 
 
-def _libraries(target, version, tools, projects):
+def _libraries(target, tools, projects):
     """The target's wheels of everything that our packages and their tests import."""
     needs = {each for path in projects for each in _toml(path)["project"]["dependencies"]}
     wanted = sorted({each for each in needs if not each.startswith("ggml-")} | {*TEST_TOOLS})
     platforms = [f"--platform=manylinux{glibc}_{target.machine}" for glibc in ("_2_28", "2014")]
 
     def build(folder):
-        binary = ["--only-binary=:all:", f"--python-version={version}", *platforms]
-        _pip_install(tools, f"--target={folder}", *binary, *wanted)
+        _pip_install(tools, f"--target={folder}", "--only-binary=:all:", *platforms, *wanted)
 
-    return cached(f"emulated-libraries-{target.machine}-{_digest(version, wanted)}", build)
+    return cached(f"emulated-libraries-{target.machine}-{_digest(tools.name, wanted)}", build)
 
 
 def _package(target, tools, project):
