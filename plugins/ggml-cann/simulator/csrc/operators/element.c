@@ -41,18 +41,18 @@ static uint16_t to_bf16(float value) {
     return isnan(value) ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
 
-#define EACH for (int64_t i = 0, at = offset; i < count; i++, at += stride)
+#define FOR_ALL for (int64_t i = 0, at = offset; i < count; i++, at += stride)
 
 void decode(aclDataType type, const void *data, int64_t offset, int64_t stride, int64_t count,
             double *values) {
     const float *halves = half_table();
     const uint16_t *words = data;
     const uint8_t *bytes = data;
-    if (type == ACL_FLOAT16) EACH values[i] = halves[words[at]];
-    if (type == ACL_BF16) EACH values[i] = (Float){.bits = (uint32_t)words[at] << 16}.value;
-    if (type == ACL_INT4) EACH values[i] = ((bytes[at >> 1] >> (at & 1) * 4 & 15) ^ 8) - 8;
+    if (type == ACL_FLOAT16) FOR_ALL values[i] = halves[words[at]];
+    if (type == ACL_BF16) FOR_ALL values[i] = (Float){.bits = (uint32_t)words[at] << 16}.value;
+    if (type == ACL_INT4) FOR_ALL values[i] = ((bytes[at >> 1] >> (at & 1) * 4 & 15) ^ 8) - 8;
 #define DECODE(tag, Type, Via)                                                                     \
-    if (type == tag) EACH values[i] = ((const Type *)data)[at];
+    if (type == tag) FOR_ALL values[i] = ((const Type *)data)[at];
     NATIVE_TYPES(DECODE)
 }
 
@@ -60,10 +60,10 @@ void encode(aclDataType type, void *data, int64_t offset, int64_t stride, int64_
             const double *values) {
     Half *halves = data;
     uint16_t *words = data;
-    if (type == ACL_FLOAT16) EACH halves[at] = values[i];
-    if (type == ACL_BF16) EACH words[at] = to_bf16(values[i]);
+    if (type == ACL_FLOAT16) FOR_ALL halves[at] = values[i];
+    if (type == ACL_BF16) FOR_ALL words[at] = to_bf16(values[i]);
 #define ENCODE(tag, Type, Via)                                                                     \
-    if (type == tag) EACH((Type *)data)[at] = (Via)values[i];
+    if (type == tag) FOR_ALL((Type *)data)[at] = (Via)values[i];
     NATIVE_TYPES(ENCODE)
 }
 
