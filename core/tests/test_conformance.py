@@ -368,6 +368,7 @@ def test_a_model_s_outliers_excuse_8_bit_activations_but_not_4_bit_ones(model):
     [
         ("ggml check absent", "no device is called 'absent'"),
         ("ggml check card --only matmul", "no check is called matmul"),
+        ("ggml check card --only neg --only matmul", "no check is called matmul"),
         ("ggml check card --seed -1", "must not be negative"),
         ("ggml check card --buffer-type CPU", "cannot read"),
     ],

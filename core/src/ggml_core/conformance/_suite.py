@@ -40,10 +40,16 @@ def check(
         target.require_claims()
     suite.check_buffers()
     suite.check_streams()
-    if not target.report.results:
-        names = " or ".join(suite.only)
-        raise ArgumentError(f"no check is called {names}; name a row of the table, such as mul_mat")
+    for wanted in suite.only:
+        if not any(_selects(wanted, result.name) for result in target.report.results):
+            raise ArgumentError(
+                f"no check is called {wanted}; name an op such as mul_mat, runs, buffers or streams"
+            )
     return target.report
+
+
+def _selects(wanted: str, name: str) -> bool:
+    return f"{name}.".startswith(f"{wanted}.")
 
 
 class _Suite:
@@ -54,7 +60,7 @@ class _Suite:
         self.only = only
 
     def wants(self, name: str) -> bool:
-        return not self.only or any(f"{name}.".startswith(f"{each}.") for each in self.only)
+        return not self.only or any(_selects(each, name) for each in self.only)
 
     def check_ops(self) -> None:
         target = self.target
