@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 from support.install import Environment
+from support.site import Site
 from support.system import ROOT
 
 TOOLS = Path(sys.executable).parent
@@ -67,6 +68,11 @@ def test_a_bad_request_writes_nothing(tmp_path, args, cause):
     assert done.returncode == 1
     assert cause in done.stderr
     assert not list(tmp_path.iterdir())
+
+
+def test_a_name_is_refused_if_pip_would_replace_an_installed_package(tmp_path):
+    Site(tmp_path).add_registry("my-own", "contract=1")  # `python -m` looks in its folder
+    assert "is taken" in new(tmp_path, "My_own").stderr
 
 
 def test_every_copy_of_the_kernel_header_is_the_cores():

@@ -1,10 +1,11 @@
 """Writes a new plugin package from layers of templates."""
 
+import os
 import re
 import tempfile
 from pathlib import Path
 
-from importlib_metadata import entry_points
+from importlib_metadata import distributions, entry_points
 
 from .._contract.hooks import CONTRACT_VERSION
 from .._discovery import GROUP
@@ -23,12 +24,12 @@ def write_package(name: str, kind: str, native: bool, parent: Path) -> Path:
             f"{name!r} cannot name a plugin: use up to 40 ASCII letters and digits, starting "
             "with a letter, with single - or _ between them"
         )
-    if name.lower() in _TAKEN | {each.lower() for each in entry_points(group=GROUP).names}:
+    if _is_taken(name):
         raise ArgumentError(f"the name {name} is taken by an installed package; choose another")
     if native and kind == "memory":
         raise ArgumentError("--native is for devices; leave it out with --kind memory")
     target = parent / f"ggml-{name}"
-    if target.exists():
+    if os.path.lexists(target):
         raise ArgumentError(f"{target} exists already; remove it, or choose another name")
 
     layers = ["common", kind]
@@ -45,6 +46,13 @@ def write_package(name: str, kind: str, native: bool, parent: Path) -> Path:
             (package / "csrc" / header.name).write_bytes(header.read_bytes())
         package.rename(target)
     return target
+
+
+def _is_taken(name: str) -> bool:
+    if name.lower() in _TAKEN | {each.lower() for each in entry_points(group=GROUP).names}:
+        return True
+    # To pip, ggml-a_b is ggml-a-b: installing the one would remove the other.
+    return any(True for _ in distributions(name=f"ggml-{name}"))
 
 
 def _values(name: str, kind: str, has_shim: bool) -> dict[str, str]:
