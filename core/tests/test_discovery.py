@@ -3,6 +3,15 @@ import json
 import pytest
 from support.site import Site
 
+MEMORY = """
+class Fast(type(gg.HOST_MEMORY)):
+    name = {!r}
+@gg.hookimpl
+def ggml_registry(): return gg.Registry(contract=1)
+@gg.hookimpl
+def ggml_buffer_types(): return [Fast()]
+"""
+
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
@@ -29,6 +38,8 @@ def site(tmp_path_factory):
     site.add_registry("twin", "contract=1", package="twin-b")
     site.add_registry("left", "contract=1, devices=[Toy('same')]")
     site.add_registry("right", "contract=1, devices=[Toy('same')]")
+    for plugin, memory in (("lower", "fast"), ("upper", "FAST")):
+        site.add(plugin, MEMORY.format(memory))
     site.add_registry("shy", "contract=1, devices=[Toy('shy', priority=999, automatic=False)]")
     site.add("off", "import os; os.abort()")
     return site
@@ -51,6 +62,8 @@ EXPECTED = {
     "twin-b": ("broken", "twin-a and twin-b both claim the plugin name twin"),
     "ggml-left": ("broken", "ggml-left and ggml-right both claim the device same"),
     "ggml-right": ("broken", "ggml-left and ggml-right both claim the device same"),
+    "ggml-lower": ("broken", "ggml-lower and ggml-upper both claim the buffer type fast"),
+    "ggml-upper": ("broken", "ggml-lower and ggml-upper both claim the buffer type FAST"),
     "ggml-off": ("disabled", "GGML_DISABLE_PLUGINS"),
 }
 

@@ -142,9 +142,10 @@ def _checked(items: Sequence[Any], *kinds: type) -> tuple[Any, ...]:
 def _without_clashes(plugins: list[Plugin]) -> list[Plugin]:
     def settle(plugin: Plugin) -> Plugin:
         for claim in plugin.provides:
-            if claim == f"buffer type {HOST_MEMORY}":
+            key = claim.lower()  # buffer types are looked up in either case
+            if key == f"buffer type {HOST_MEMORY}".lower():
                 return broken(plugin, f"the {claim} is the core's own")
-            rivals = [other for other in plugins for each in other.provides if each == claim]
+            rivals = [other for other in plugins for each in other.provides if each.lower() == key]
             if len(rivals) > 1:
                 return _clash(plugin, claim, rivals)
         return plugin
