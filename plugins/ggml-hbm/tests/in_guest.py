@@ -1,7 +1,6 @@
 """What test_guest.py runs inside its guests, where no node list is set."""
 
 import ctypes
-import errno
 import json
 import os
 import re
@@ -79,6 +78,8 @@ class TestAllocator:
         assert fast["blk.0.attn_q.weight"]["buffer_type"] == "CPU_REPACK@CPU_HBM"
         assert all("CPU_HBM is full" in t["reason"] for t in plan if t["name"] not in fast)
         assert "token_embd.weight" not in fast
+        with pytest.raises(gg.UnsupportedError, match="CPU_HBM is full"):
+            ggml_llm.load(path, buffer_type="CPU_HBM", strict=True)
 
         with ggml_llm.load(path) as model:
             (buffer,) = memory.buffers()
@@ -132,20 +133,8 @@ class TestSystem:
         finally:
             (root / "cgroup.procs").write_text("0")
 
-    def test_last_because_seccomp_cannot_be_undone(self):
-        mbind, move_pages, allow, refuse = 237, 279, 0x7FFF0000, 0x50000 | errno.EPERM
-        load_number, jump_if_equal, answer = 0x20, 0x15, 0x06
-        steps = [
-            (load_number, 0, 0, 0),
-            (jump_if_equal, 2, 0, mbind),
-            (jump_if_equal, 1, 0, move_pages),
-            (answer, 0, 0, allow),
-            (answer, 0, 0, refuse),
-        ]
-        code = np.array(steps, "u2,u1,u1,u4")
-        program = np.uint64([len(code), code.ctypes.data])
-        set_seccomp, as_filter = 22, ctypes.c_long(2)
-        assert ctypes.CDLL(None).prctl(set_seccomp, as_filter, program.ctypes) == 0
+    def test_last_because_seccomp_cannot_be_undone(self, block_numa_calls):
+        block_numa_calls()
         with pytest.raises(gg.UnavailableError, match=r"blocked \(Operation not permitted"):
             choose(Machine())
 

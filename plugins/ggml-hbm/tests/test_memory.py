@@ -3,7 +3,10 @@
 import gc
 import json
 import os
+import signal
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,7 +14,7 @@ from support.models import tiny
 from support.system import run
 
 import ggml_core as gg
-from ggml_hbm import _native
+from ggml_hbm import _native, _probe
 from ggml_hbm._choice import Choice
 from ggml_hbm._memory import HbmMemory
 from ggml_hbm._topology import Machine
@@ -41,9 +44,9 @@ def allocator(request):
     return {"GGML_HBM_ALLOCATOR": "kernel"}
 
 
-def ggml(*arguments, **variables):
-    settings = {"GGML_HBM_NODES": NODE} | variables
-    return run([sys.executable, "-m", "ggml_core", *arguments], env=settings).stdout
+def ggml(*arguments, prepare=None, **variables):
+    command = [sys.executable, "-m", "ggml_core", *arguments]
+    return run(command, env={"GGML_HBM_NODES": NODE} | variables, preexec_fn=prepare).stdout
 
 
 @pytest.mark.parametrize("size", [0, 1, 4097, 2 * MIB, 5 * MIB + 1])
@@ -109,6 +112,54 @@ def test_a_forked_child_can_use_a_buffer_without_touching_ours(memory):
         os._exit(int(data[-1]))
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 2
     assert data.max() == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_forked_during_an_allocation_can_allocate(memory, monkeypatch):
+    started, free_stripes = threading.Event(), memory._free_stripes
+
+    def slowly():
+        started.set()
+        time.sleep(0.1)
+        return free_stripes()
+
+    monkeypatch.setattr(memory, "_free_stripes", slowly)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(memory.allocate, 1)
+        started.wait()
+        if not (child := os.fork()):
+            try:
+                signal.alarm(120)
+                os._exit(memory.allocate(7).size)
+            finally:
+                os._exit(1)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+
+
+def test_counting_pages_without_the_numa_calls_is_a_clear_error(memory, monkeypatch):
+    buffer = memory.allocate(1)
+    monkeypatch.setattr(_native, "numa_refusal", lambda: "Operation not permitted")
+    with pytest.raises(gg.UnavailableError, match="allow mbind and move_pages"):
+        buffer.bytes_per_node()
+
+
+def test_a_model_runs_where_the_numa_calls_are_blocked(tmp_path, allocator, block_numa_calls):
+    command = ["run", tiny(tmp_path / "m.gguf", dtype="q4_0"), "hello", "--temp", 0, "-n", 4]
+    assert ggml(*command, prepare=block_numa_calls, **allocator).strip()
+    # Pages cannot go astray on a single node, so there only memkind needs the calls.
+    usable = allocator["GGML_HBM_ALLOCATOR"] == "kernel" and len(Machine().allowed_nodes) == 1
+    assert ("seccomp" not in ggml("hbm", prepare=block_numa_calls, **allocator)) == usable
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the probe needs Linux")
+def test_the_probe_reads_on_every_cpu_even_if_proc_names_none(tmp_path, monkeypatch):
+    monkeypatch.setattr(_probe, "_SECONDS", 0)
+    monkeypatch.setattr(_probe, "_MIN_SIZE", MIB)
+    monkeypatch.setattr(_probe, "_SIZE_PER_CPU", MIB)
+    machine = Machine(tmp_path)
+    measured = _probe.probe(machine, machine.nodes[0])
+    assert measured.bytes_per_second > 0
+    assert measured.threads == len(os.sched_getaffinity(0))
 
 
 def test_the_plugin_is_shown_as_forced(allocator):

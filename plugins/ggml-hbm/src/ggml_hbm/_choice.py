@@ -45,11 +45,15 @@ def obstacle(machine: Machine, nodes: frozenset[int]) -> gg.UnavailableError | N
         )
     # Where no other node is allowed, pages cannot go astray and the calls are not needed.
     if nodes != machine.allowed_nodes and (refusal := _native.numa_refusal()):
-        return gg.UnavailableError(
-            f"the NUMA system calls are blocked ({refusal})",
-            "allow mbind and move_pages in the container's seccomp profile",
-        )
+        return blocked(refusal)
     return None
+
+
+def blocked(refusal: str) -> gg.UnavailableError:
+    return gg.UnavailableError(
+        f"the NUMA system calls are blocked ({refusal})",
+        "allow mbind and move_pages in the container's seccomp profile",
+    )
 
 
 def _named_nodes(machine: Machine, text: str) -> frozenset[int]:

@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import os
 import re
 import threading
 import weakref
@@ -12,7 +13,7 @@ from typing import cast
 import ggml_core as gg
 
 from . import _native
-from ._choice import Choice, obstacle
+from ._choice import Choice, blocked, obstacle
 from ._native import STRIPE, Block
 from ._topology import Machine, format_list
 
@@ -20,13 +21,24 @@ _HOST_SHARE = 0.95  # Taking all that is available would wake the OOM killer.
 _PROMISED_SHARE = 0.98  # Free memory drifts between making a plan and loading it.
 _MAPPING = re.compile(r"^(\w+)-(\w+) .*?^AnonHugePages: +(\d+)", re.M | re.S)
 
+# One allocation at a time, or two would count on the same free bytes. A fork waits for it, since
+# the child would have no thread to let go of the lock.
+_LOCK = threading.Lock()
+os.register_at_fork(
+    before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release
+)
+
 
 class HbmBuffer(gg.HostBuffer):
     block: Block
 
     def bytes_per_node(self) -> dict[int, int]:
         """Where its pages are now, by the kernel's word."""
-        return self.block.bytes_per_node() if self.host_bytes().size else {}
+        if not self.host_bytes().size:
+            return {}
+        if refusal := _native.numa_refusal():
+            raise blocked(refusal)
+        return self.block.bytes_per_node()
 
     def huge_page_bytes(self) -> int:
         """How much of it the kernel granted as huge pages."""
@@ -50,9 +62,9 @@ class HbmMemory(gg.Memory):
         self._can_place = not _native.numa_refusal()
         self._from_memkind = choice.allocator == "memkind"
         self._buffers: weakref.WeakSet[HbmBuffer] = weakref.WeakSet()
-        self._lock = threading.Lock()
         if self._from_memkind and not self._obstacle:
             _native.open_memkind(min(self.nodes))
+            self._obstacle = _memkind_obstacle()
 
         owners = frozenset(cpu for id in self.nodes for cpu in machine.nodes[id].cpus)
         self.cpus = owners if owners and not machine.allowed_cpus <= owners else None
@@ -71,7 +83,7 @@ class HbmMemory(gg.Memory):
             raise gg.UnavailableError(f"{self}: {self._obstacle.reason}", self._obstacle.fix)
         if size < 0:
             raise gg.ArgumentError(f"{self}: cannot allocate {size} bytes; a size is 0 or more")
-        with self._lock:
+        with _LOCK:
             stripes, free = max(-(-size // STRIPE), 1), self._free_stripes()
             if stripes > sum(free.values()):
                 raise self._no_room(size, f"{sum(free.values()) * STRIPE:,} are free")
@@ -86,7 +98,7 @@ class HbmMemory(gg.Memory):
 
     def buffers(self) -> list[HbmBuffer]:
         """Those that have not been freed."""
-        with self._lock:
+        with _LOCK:
             return [buffer for buffer in self._buffers if not buffer.freed]
 
     def _free_stripes(self) -> dict[int, int]:
@@ -117,6 +129,18 @@ class HbmMemory(gg.Memory):
             f"{self}: cannot allocate {size:,} bytes on node {format_list(self.nodes)} ({cause}); "
             "free some of it, or use the buffer type CPU"
         )
+
+
+def _memkind_obstacle() -> gg.UnavailableError | None:
+    """Where mbind is blocked, memkind says that it is available and then allocates nothing."""
+    try:
+        Block(1, from_memkind=True).release()
+    except OSError:
+        return gg.UnavailableError(
+            "memkind cannot allocate, as when mbind is blocked",
+            "allow mbind in the container's seccomp profile, or unset GGML_HBM_ALLOCATOR",
+        )
+    return None
 
 
 def _spread(stripes: int, free: Mapping[int, int]) -> list[int]:
