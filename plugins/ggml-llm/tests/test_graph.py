@@ -3,6 +3,7 @@
 import gguf
 import numpy as np
 import pytest
+from support.card import Card
 from support.models import tiny
 
 import ggml_core as gg
@@ -98,6 +99,15 @@ def test_logits_are_right_at_every_position(tmp_path, variant, device):
         logits = model.logits(TOKENS)
     assert logits.dtype == np.float32
     assert worst_error(logits, expected_logits(path, TOKENS)) < 5e-3
+
+
+def test_the_layers_on_one_device_share_their_rope_factors(tmp_path):
+    path, cards = tiny(tmp_path / "m.gguf", layers=4, **VARIANTS["factors"]), [Card("a"), Card("b")]
+    with ggml_llm.load(path, device=cards, strict=True) as model:
+        assert worst_error(model.logits(TOKENS[:8]), expected_logits(path, TOKENS[:8])) < 5e-3
+    for card in cards:
+        factors = [op.inputs[2] for run in card.prepared for op in run if op.name == "rope"]
+        assert (len(factors), len(set(factors))) == (4, 1)
 
 
 def test_each_tensor_is_read_in_its_own_type(tmp_path):

@@ -73,6 +73,11 @@ class Runtime:
         self.close()
 
     def _decoder(self, tensors: dict[str, gg.Tensor]) -> Decoder:
+        # Layers on one device read one copy of the RoPE factors, so that it can share their sines.
+        factors: dict[gg.Device, gg.Tensor] = {}
+        for placed in self.plan:
+            if (name := placed.weight.name).endswith(".rope_freqs.weight"):
+                tensors[name] = factors.setdefault(placed.device, tensors[name])
         return Decoder(self.architecture, tensors, self.context, self.settings)
 
     def _stored_tensors(self) -> dict[str, StoredTensor]:
