@@ -160,7 +160,13 @@ def test_completion_works_without_a_usable_template(tmp_path):
         (lambda model: model.generate([-1]), "no token -1"),
         (lambda model: model.logits("text"), "integers"),
         (lambda model: model.logits([1.5]), "integers"),
+        (lambda model: model.logits(5), "list of integers"),
+        (lambda model: model.generate(b"text"), "list of integers"),
         (lambda model: model.generate(""), "empty"),
+        (lambda model: model.generate("a", temperature=None), "temperature"),
+        (lambda model: model.generate("a", seed="1"), "seed"),
+        (lambda model: model.generate("a", stop=3), "stop strings"),
+        (lambda model: model.chat([{"role": "user", "content": "\udc80"}]), "Unicode"),
         (lambda model: model.generate("a", max_tokens=-1), "max_tokens"),
         (lambda model: model.generate("a", top_p=2), "top_p"),
     ],
@@ -171,11 +177,31 @@ def test_bad_arguments_are_refused_at_the_call(model, call, message):
 
 
 @pytest.mark.parametrize(
-    "options", [{"context": 0}, {"threads": 0}, {"device": "absent"}, {"context": 10**12}]
+    "options",
+    [{"context": 0}, {"threads": 0}, {"device": "absent"}, {"device": 0}, {"context": 10**12}],
 )
 def test_bad_settings_are_refused(path, options):
     with pytest.raises(gg.GgmlError):
         ggml_llm.load(path, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [(None, "not by None"), ("~no-such-user/m.gguf", "does not exist")]
+)
+def test_what_names_no_model_is_refused(name, message):
+    with pytest.raises(gg.GgmlError, match=message):
+        ggml_llm.load(name)
+
+
+def test_a_model_that_was_closed_unused_does_not_blame_its_file(model):
+    model.close()
+    for call in (
+        lambda: model.tokenize("a"),
+        lambda: model.chat(HELLO),
+        lambda: model.generate([1]),
+    ):
+        with pytest.raises(gg.FreedError, match="closed"):
+            call()
 
 
 def test_a_closed_model_says_so(model):

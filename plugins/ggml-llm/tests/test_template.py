@@ -94,6 +94,7 @@ def test_content_may_come_in_parts(load):
         ("{{ messages.append(1) }}", "unsafe"),
         ("{% include 'other' %}", "failed"),
         ("{{ 1 / 0 }}", "division by zero"),
+        (r"{{ '\udc80' }}", "not valid Unicode"),
     ],
 )
 def test_bad_templates_say_why(load, source, message):

@@ -84,6 +84,10 @@ class Cache:
             self._closed, self._resident = True, None
             self.decoder.step.close()
 
+    def check_open(self) -> None:
+        if self._closed:
+            raise gg.FreedError("the model was closed; load it again")
+
     def _run(self, text: Text, batch: Sequence[int], out: Logits | None) -> Logits:
         with self._lock:
             if self._resident is not text:
@@ -93,8 +97,7 @@ class Cache:
             return logits
 
     def _make_resident(self, text: Text) -> None:
-        if self._closed:
-            raise gg.FreedError("the model was closed; load it again")
+        self.check_open()
         if (leaving := self._resident) and leaving.tokens and not leaving.finished:
             leaving.saved_rows = [each[: len(leaving.tokens)].tobytes() for each in self._tensors]
         self._resident = None  # in case Ctrl-C leaves the rows half restored

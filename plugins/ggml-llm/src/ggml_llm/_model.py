@@ -18,7 +18,7 @@ from ._generation import Generation, Request, generate
 from ._runtime import Runtime
 from ._sampling import Sampler
 from ._settings import Devices, Settings, check_count
-from ._stops import StopFilter
+from ._stops import StopFilter, Stops
 
 if TYPE_CHECKING:  # slow to import, and not every use of a model needs them
     from ._template import ChatTemplate
@@ -71,7 +71,7 @@ class Model:
         prompt: str | Iterable[int],
         *,
         max_tokens: int | None = None,
-        stop: str | Iterable[str] = (),
+        stop: Stops = None,
         **sampling: Unpack[Sampling],
     ) -> Generation:
         """Continue a text or token ids, up to the end of the turn, a `stop` string or a limit.
@@ -86,7 +86,7 @@ class Model:
         messages: Sequence[Mapping[str, Any]],
         *,
         max_tokens: int | None = None,
-        stop: str | Iterable[str] = (),
+        stop: Stops = None,
         **sampling: Unpack[Sampling],
     ) -> Generation:
         """The assistant's next reply. Turns that are still in the KV cache are not run again."""
@@ -113,22 +113,25 @@ class Model:
     def _vocabulary(self) -> Vocabulary:
         from ._vocabulary import Vocabulary
 
+        self._cache.check_open()
         return Vocabulary(self._runtime.file)
 
     @cached_property
     def _template(self) -> ChatTemplate:
         from ._template import ChatTemplate
 
+        self._cache.check_open()
         return ChatTemplate(self._runtime.file, self._vocabulary)
 
     def _start(
         self,
         ids: Iterable[int],
         max_tokens: int | None,
-        stop: str | Iterable[str],
+        stop: Stops,
         sampling: Sampling,
         starts_text: bool,
     ) -> Generation:
+        self._cache.check_open()
         check_count("max_tokens", max_tokens, least=0)
         prompt = self._fitting(self._checked_ids(ids))
         if not prompt:
@@ -145,6 +148,10 @@ class Model:
         return generate(self._cache, self._vocabulary, request)
 
     def _checked_ids(self, ids: Iterable[int]) -> list[int]:
+        if isinstance(ids, bytes | bytearray) or not isinstance(ids, Iterable):
+            raise gg.DTypeError(
+                f"token ids are a list of integers, not {ids!r:.60}; see `tokenize`"
+            )
         tokens = list(ids)
         for token in tokens:
             if not isinstance(token, Integral):

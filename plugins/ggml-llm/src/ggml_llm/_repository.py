@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from ggml_core import ArgumentError
+
 from ._errors import ModelError, ModelNotFoundError
 from ._gguf import identify
 
@@ -66,9 +68,16 @@ class HubRepository(Repository):
             return Path(self._api.hf_hub_download(self.name, file))
 
 
+def local_path(name: str | os.PathLike[str]) -> Path:
+    """As in a shell, `~user` stays as it is if there is no such user."""
+    if not isinstance(name, str | os.PathLike):
+        raise ArgumentError(f"a model is named by a path or a hub name, not by {name!r:.60}")
+    return Path(os.path.expanduser(name))  # noqa: PTH111 - pathlib's would raise
+
+
 def open_repository(source: str | os.PathLike[str]) -> Repository:
     """A folder, or else a hub name. Without the hub, what its client downloaded earlier serves."""
-    path = Path(source).expanduser()
+    path = local_path(source)
     if path.is_dir():
         return Repository(path)
     if path.is_file() and path.suffix == ".safetensors":

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ._errors import ModelNotFoundError
 from ._gguf import shard_paths
-from ._repository import HUB_NAME, Repository, open_repository
+from ._repository import HUB_NAME, Repository, local_path, open_repository
 
 DEFAULT_TYPE = "q8_0"
 TYPES = ("f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0")
@@ -21,7 +21,7 @@ _PREFERRED = ("q4_k_m", "q8_0", "q4_0")
 
 def resolve(model: str | os.PathLike[str]) -> Path:
     """The GGUF file for a file, a folder, `owner/repo` or `owner/repo:QUANT`."""
-    path = Path(model).expanduser()
+    path = local_path(model)
     if not model:
         raise ModelNotFoundError("the name of the model is empty")
     if path.is_dir() or (path.is_file() and path.suffix == ".safetensors"):
@@ -38,7 +38,7 @@ def resolve(model: str | os.PathLike[str]) -> Path:
 
 def cache_folder() -> Path:
     if chosen := os.environ.get("GGML_CACHE"):
-        return Path(chosen).expanduser()
+        return local_path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ggml-llm")
 
 

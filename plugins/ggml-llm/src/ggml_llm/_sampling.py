@@ -3,6 +3,7 @@
 import math
 import random
 from dataclasses import dataclass
+from numbers import Real
 from typing import TypeAlias
 
 import numpy as np
@@ -32,9 +33,11 @@ class Sampler:
     def __post_init__(self) -> None:
         limits = {"temperature": math.inf, "top_p": 1, "min_p": 1}
         for name, limit in limits.items():
-            if not 0 <= (value := getattr(self, name)) <= limit:
-                raise ArgumentError(f"{name} must be from 0 to {limit}, not {value}")
+            value = getattr(self, name)
+            if not (isinstance(value, Real) and 0 <= float(value) <= limit):
+                raise ArgumentError(f"{name} must be a number from 0 to {limit}, not {value!r}")
         check_count("top_k", self.top_k, least=0)
+        check_count("seed", self.seed, least=0)
         self._random = random.Random(None if self.seed is None else int(self.seed))
 
     def pick(self, logits: Floats) -> int:

@@ -1,6 +1,6 @@
 """What a user chooses about how a model runs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import TypeAlias
@@ -34,11 +34,11 @@ class Settings:
         named = self.device
         if named is None:
             return None
-        if isinstance(named, gg.Device):
-            return [named]
         if isinstance(named, str):
             named = [name.strip() for name in named.split(",")]
-        return [gg.device(each) if isinstance(each, str) else each for each in named]
+        elif not isinstance(named, Iterable):
+            named = [named]
+        return [each if isinstance(each, gg.Device) else gg.device(each) for each in named]
 
 
 def check_count(name: str, value: object, *, least: int) -> None:

@@ -1,15 +1,22 @@
 """Ending a stream of text at a stop string."""
 
 from collections.abc import Iterable
+from typing import TypeAlias
 
 from ggml_core import ArgumentError
+
+Stops: TypeAlias = str | Iterable[str] | None
 
 
 class StopFilter:
     """Passes text on, holding back only what may yet turn out to begin a stop string."""
 
-    def __init__(self, stops: str | Iterable[str]) -> None:
-        self._stops = (stops,) if isinstance(stops, str) else tuple(stops)
+    def __init__(self, stops: Stops) -> None:
+        if stops is None:
+            stops = ()
+        elif isinstance(stops, str) or not isinstance(stops, Iterable):
+            stops = (stops,)
+        self._stops = tuple(stops)
         if not all(isinstance(stop, str) and stop for stop in self._stops):
             raise ArgumentError(f"stop strings must be text and not empty, but got {self._stops}")
         self._held = ""

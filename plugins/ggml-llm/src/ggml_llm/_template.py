@@ -63,7 +63,12 @@ class ChatTemplate:
         """Only the template's own markers become control tokens, never those in a message."""
         vocabulary = self._vocabulary
         text = self._render(self._quoted({"messages": _checked(messages), **variables}))
-        ids = vocabulary.encode_quoted(text)
+        try:
+            ids = vocabulary.encode_quoted(text)
+        except UnicodeEncodeError:  # The messages were checked when they were quoted.
+            raise TemplateError(
+                f"the chat template writes text that is not valid Unicode; {_WAY_OUT}"
+            ) from None
         if vocabulary.adds_bos and vocabulary.bos is not None and ids[:1] != [vocabulary.bos]:
             ids.insert(0, vocabulary.bos)
         return ids
