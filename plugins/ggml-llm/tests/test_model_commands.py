@@ -2,14 +2,16 @@
 
 import json
 import os
+import pty
 import re
+import signal
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from support.models import tiny
+from support.models import VOCABULARY_SIZE, tiny
 
 import ggml_core as gg
 import ggml_llm
@@ -27,6 +29,10 @@ def ggml(*arguments, status=0, **options):
     result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False, **options)
     assert result.exit_code == status, result.output
     return result
+
+
+def process(*arguments):
+    return [sys.executable, "-m", "ggml_core", *map(str, arguments)]
 
 
 def ggml_json(*arguments):
@@ -51,6 +57,86 @@ def test_a_long_chat_forgets_its_oldest_turns_and_skips_what_cannot_fit(path):
     assert "do not fit the context of 64" in result.stderr
 
 
+@pytest.fixture(scope="module")
+def endless(tmp_path_factory):
+    """A model that writes the letter a until its context is full."""
+    bias = np.zeros(VOCABULARY_SIZE, np.float32)
+    bias[3 + ord("a")] = 100
+    target = tmp_path_factory.mktemp("model") / "endless.gguf"
+    return tiny(target, context=1 << 16, tensors={"output.bias": bias})
+
+
+def test_a_chat_forgets_enough_to_leave_room_for_the_reply(endless):
+    for context in range(64, 96, 4):
+        result = ggml("run", endless, "-n", 16, "-c", context, input="hello\n" * 4)
+        assert result.stdout.split() == ["a" * 16] * 4
+
+
+def test_piped_turns_may_come_from_windows_but_not_in_another_encoding(path):
+    def chat(data, status=0):
+        return ggml("run", path, "-n", 9, "--temp", 0, input=data, status=status)
+
+    assert chat(b"\xef\xbb\xbfthe\r\n\r\nfox\rdog").stdout == chat(b"the\nfox\ndog").stdout
+    assert "give it as UTF-8" in chat(b"caf\xe9\n", status=1).stderr
+
+
+@pytest.mark.parametrize("typed", [True, False])
+def test_ctrl_c_ends_a_typed_turn_but_all_piped_ones(endless, typed):
+    keyboard, stdin = pty.openpty() if typed else reversed(os.pipe())
+    with subprocess.Popen(
+        process("run", endless, "-t", 1, "-c", 1 << 16),
+        stdin=stdin,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        # A test run in the background of a shell would hand on an ignored SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as child:
+        os.write(keyboard, b"\xe9\nhello\n\x04" if typed else b"hello\n")
+        try:
+            assert child.stdout.read(1) == b"a"
+            child.send_signal(signal.SIGINT)
+            _, errors = child.communicate(timeout=120)
+        finally:
+            child.kill()
+            os.close(keyboard)
+            os.close(stdin)
+    assert child.returncode == (0 if typed else 1)
+    assert re.search(b"(?s)UTF-8.*interrupted" if typed else b"Aborted", errors)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "redirection", "status"),
+    [("run a -n 2", ">&-", 0), ("run", "<&-", 2), ("bench -p 0 -n 1 -r 1", "2>&-", 0)],
+)
+def test_a_closed_stream_is_no_crash(path, arguments, redirection, status):
+    name, *options = arguments.split()
+    command = ["sh", "-c", f'"$@" {redirection}', "sh", *process(name, path, *options)]
+    result = subprocess.run(command, capture_output=True, check=False)
+    assert (result.returncode, b"Traceback" in result.stderr) == (status, False)
+
+
+def test_pipes_carry_utf8_and_a_terminal_gets_escapes_in_another_locale(tmp_path):
+    bias = np.zeros(VOCABULARY_SIZE, np.float32)
+    bias[3 + 0xFF] = 100
+    path = str(tiny(tmp_path / "model.gguf", tensors={"output.bias": bias}))
+    runner = CliRunner("ascii")
+    turn = runner.invoke(main, ["run", path, "-n", "1"], input="caf\xe9".encode())
+    assert turn.stdout_bytes.decode() == "\ufffd\n"
+    assert "\u0100".encode() in CliRunner("latin-1").invoke(main, ["inspect", path]).stdout_bytes
+
+    screen, stdout = pty.openpty()
+    environment = os.environ | {"PYTHONIOENCODING": "latin-1"}
+    subprocess.run(process("run", path, "a", "-n", 1), stdout=stdout, env=environment, check=True)
+    assert os.read(screen, 6) == rb"\ufffd"
+    os.close(screen)
+    os.close(stdout)
+
+
+def test_a_mistyped_option_is_refused_before_the_model_is_looked_for():
+    assert "top_p" in ggml("run", "absent.gguf", "--top-p", 2, status=1).stderr
+    assert "stop strings" in ggml("run", "absent.gguf", "--stop", "", status=1).stderr
+
+
 @pytest.mark.parametrize(
     ("arguments", "status", "message"),
     [
@@ -59,6 +145,7 @@ def test_a_long_chat_forgets_its_oldest_turns_and_skips_what_cannot_fit(path):
         (["run", "dog " * 40, "-c", "16"], 1, "context of 16"),
         (["run", "a", "--device", "absent"], 1, "absent"),
         (["bench", "-p", "8,x"], 2, "'8,x'"),
+        (["perplexity", "-f", __file__, "--chunks", "0"], 2, "--chunks 0"),
     ],
 )
 def test_mistakes_get_a_message(path, arguments, status, message):
@@ -155,7 +242,7 @@ def test_a_broken_plugin_is_named_on_stderr_and_the_model_still_runs(path, tmp_p
     (info := tmp_path / "faulty-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: faulty\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[ggml.plugins]\nfaulty = faulty\n")
-    command = [sys.executable, "-m", "ggml_core", "run", path, "The", "--raw", "-n", "3"]
+    command = process("run", path, "The", "--raw", "-n", 3)
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
     assert re.search("faulty.*the probe blew up", result.stderr)

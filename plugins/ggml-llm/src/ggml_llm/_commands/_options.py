@@ -1,6 +1,8 @@
 """What the model commands share."""
 
 import functools
+import io
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -41,10 +43,18 @@ def model_options(command: Callable[..., None]) -> Callable[..., None]:
     def with_settings(
         threads: int | None, device: str | None, buffer_type: str | None, strict: bool, **rest: Any
     ) -> None:
+        set_output_encoding()
         settings = Settings(threads=threads, device=device, buffer_type=buffer_type, strict=strict)
         command(settings=settings, **rest)
 
     return with_settings
+
+
+def set_output_encoding() -> None:
+    """Pipes and files get UTF-8. A terminal gets its locale's encoding, with escapes."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        encoding = sys.stdout.encoding if sys.stdout.isatty() else "utf-8"
+        sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
 
 
 def label(device: gg.Device) -> str:

@@ -13,6 +13,7 @@ from ggml_core import format_bytes, format_table
 
 from .._gguf import GgufFile, Strings
 from .._resolve import resolve
+from ._options import set_output_encoding
 
 _SHOWN_ELEMENTS = 5
 _SHOWN_CHARACTERS = 90
@@ -26,6 +27,7 @@ def command(model: str, as_json: bool) -> None:
 
     Any GGUF file can be listed, even one that cannot be run.
     """
+    set_output_encoding()
     with GgufFile(resolve(model)) as file:
         click.echo(json.dumps(_describe(file), indent=1) if as_json else _tables(file))
 

@@ -35,6 +35,8 @@ def command(
 
     The text is cut into chunks, and the second half of each is scored.
     """
+    if chunks == 0:
+        raise click.UsageError("--chunks 0 leaves nothing to measure; -1 takes all")
     text = read_text(file)
     with Runtime(model, replace(settings, context=context)) as runtime:
         vocabulary = Vocabulary(runtime.file)

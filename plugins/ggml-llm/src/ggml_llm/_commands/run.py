@@ -1,6 +1,7 @@
 """`ggml run`."""
 
 import gc
+import io
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -15,9 +16,11 @@ import ggml_core as gg
 from .._errors import ContextError
 from .._generation import Generation
 from .._model import Model
+from .._progress import is_terminal
 from .._runtime import Runtime
 from .._sampling import Sampler
 from .._settings import Settings
+from .._stops import StopFilter
 from ._options import context_option, label, model_options, read_text, text_file
 
 Messages = list[dict[str, str]]
@@ -57,6 +60,7 @@ def command(
     predict: int,
     context: int | None,
     seed: int,
+    stop: tuple[str, ...],
     **options: Any,
 ) -> None:
     """Chat with a model, or continue a text.
@@ -70,49 +74,66 @@ def command(
         raise click.UsageError("give the prompt once: as an argument, with -p or with -f")
     if raw and system_prompt is not None:
         raise click.UsageError("a system prompt needs the chat template; leave out --raw")
-    options |= {"max_tokens": None if predict < 0 else predict, "seed": None if seed < 0 else seed}
+    options["seed"] = None if seed < 0 else seed
+    # Both refuse a mistyped value, which should not cost a download.
+    Sampler(**options)
+    StopFilter(stop)
+    options |= {"max_tokens": None if predict < 0 else predict, "stop": stop}
     history = [] if system_prompt is None else [{"role": "system", "content": system_prompt}]
+    typed = not given and is_terminal(sys.stdin)
 
     gc.freeze()  # or compiling would set off a search through all that was imported
     runtime = Runtime(model, replace(settings, context=context or None))
     with Model(runtime) as loaded:
-        chat = partial(_reply, partial(loaded.chat, **options), history)
+        room = loaded.context // 4 if predict < 0 else min(predict, loaded.context // 4)
+        chat = partial(_reply, partial(loaded.chat, **options), history, loaded.context - room)
         start = partial(loaded.generate, **options) if raw else chat
-        for text in given or _lines():
+        for text in given or _lines(typed):
             try:
                 generation = start(text)
-            except ContextError as error:
-                if given:
+            except (ContextError, gg.ArgumentError) as error:
+                # Piped text in the wrong encoding is wrong on its other lines too.
+                if given or not (typed or isinstance(error, ContextError)):
                     raise
                 click.echo(error, err=True)
                 continue
-            reply = _print(generation, interruptible=not given)
+            reply = _print(generation, interruptible=typed)
             history += [{"role": "user", "content": text}, {"role": "assistant", "content": reply}]
             click.echo(_status(runtime, generation), err=True)
 
 
-def _lines() -> Iterator[str]:
+def _lines(typed: bool) -> Iterator[str]:
+    if not isinstance(sys.stdin, io.TextIOWrapper):
+        raise click.UsageError("there is no input to read turns from; give a prompt")
+    # Undecodable bytes are let through, for the vocabulary to refuse their line alone.
+    encoding = sys.stdin.encoding if typed else "utf-8-sig"
+    sys.stdin.reconfigure(encoding=encoding, errors="surrogateescape", newline=None)
     while True:
-        if sys.stdin.isatty():
+        if typed:
             click.echo("> ", nl=False, err=True)
         if not (line := sys.stdin.readline()):
-            return
+            break
         if line.strip():
-            yield line.rstrip("\r\n")
+            yield line.removesuffix("\n")
+    if typed:
+        click.echo(err=True)
 
 
-def _reply(chat: Callable[[Messages], Generation], history: Messages, text: str) -> Generation:
-    """Answer `text`, forgetting as many of the oldest turns as the context demands."""
+def _reply(
+    chat: Callable[[Messages], Generation], history: Messages, limit: int, text: str
+) -> Generation:
+    """Answer `text`, forgetting the oldest turns while the prompt has more than `limit` tokens."""
     system = [message for message in history if message["role"] == "system"]
     turns = history[len(system) :]
     while True:
         try:
             generation = chat([*system, *turns, {"role": "user", "content": text}])
-            break
+            if generation.usage.prompt_tokens <= limit or not turns:
+                break
         except ContextError:
             if not turns:
                 raise
-            del turns[:2]
+        del turns[:2]
     if forgotten := len(history) - len(system) - len(turns):
         click.echo(f"context full: forgot the oldest {forgotten} messages", err=True)
         history[:] = system + turns
@@ -123,8 +144,7 @@ def _print(generation: Generation, interruptible: bool) -> str:
     pieces = []
     try:
         for piece in generation:
-            sys.stdout.write(piece)
-            sys.stdout.flush()
+            print(piece, end="", flush=True)
             pieces.append(piece)
     except KeyboardInterrupt:
         if not interruptible:
