@@ -19,16 +19,16 @@ def new(folder, *args):
 @pytest.mark.parametrize(
     ("options", "checked", "shown"),
     [
-        ([], ["my-own"], "numpy_mul_mat"),
-        (["--native"], ["my-own"], "c_relu"),
-        (["--kind", "memory"], ["cpu", "--buffer-type", "my-own"], "buffers"),
+        ([], ["My-own"], "numpy_mul_mat"),
+        (["--native"], ["My-own"], "c_relu"),
+        (["--kind", "memory"], ["cpu", "--buffer-type", "My-own"], "buffers"),
         (["--kind", "kernel"], ["cpu"], "my_own_leaky_relu"),
     ],
     ids=["device", "native", "memory", "kernel"],
 )
 def test_a_scaffold_installs_is_listed_passes_and_uninstalls(tmp_path, options, checked, shown):
-    env, package = Environment(tmp_path, layered=True), tmp_path / "ggml-my-own"
-    env.run("ggml", "new", "my-own", *options)
+    env, package = Environment(tmp_path, layered=True), tmp_path / "ggml-My-own"
+    env.run("ggml", "new", "My-own", *options)
     env.run(TOOLS / "ruff", "check", "--config", ROOT / "pyproject.toml", "--ignore", "I", package)
     env.run("python", "-m", "mypy", "--strict", package / "src")
     for source in package.glob("csrc/*.c"):
@@ -36,12 +36,13 @@ def test_a_scaffold_installs_is_listed_passes_and_uninstalls(tmp_path, options, 
             TOOLS / "clang-format", f"--style=file:{ROOT}/.clang-format", "-n", "-Werror", source
         )
 
-    env.run("pip", "install", package, CFLAGS="-Wall -Wextra -Werror")
-    assert env.plugins()["my-own"]["status"] == "ok"
+    editable = ["-e"] if "--native" in options else []  # the kernel is a shim in a plain wheel
+    env.run("pip", "install", *editable, package, CFLAGS="-Wall -Wextra -Werror")
+    assert env.plugins()["My-own"]["status"] == "ok"
     assert shown in env.run("ggml", "check", *checked)
     assert "2 passed" in env.run("pytest", package)
-    env.run("pip", "uninstall", "-y", "ggml-my-own")
-    assert "my-own" not in env.plugins()
+    env.run("pip", "uninstall", "-y", "ggml-My-own")
+    assert "My-own" not in env.plugins()
 
 
 def test_the_device_scaffold_is_short_and_is_never_overwritten(tmp_path):
