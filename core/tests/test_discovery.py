@@ -104,6 +104,12 @@ print(json.dumps([rows, [d.name for d in gg.devices()], x.device.name, (x + x).n
     assert "add falls back to reference (good: a toy)" in done.stderr
 
 
+def test_asking_for_a_broken_plugins_device_gives_the_cause(tmp_path):
+    site = Site(tmp_path)
+    site.add("My_NPU", "raise RuntimeError('libfoo is angry')")
+    assert "libfoo is angry" in site.ggml("check", "My_NPU").stderr
+
+
 def test_a_crash_or_a_hang_is_only_a_row(tmp_path):
     site = Site(tmp_path)
     site.add("crashes", "import ctypes; print('last words', flush=True); ctypes.string_at(0)")

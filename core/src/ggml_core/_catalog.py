@@ -154,7 +154,7 @@ def _buffer_type_parts(kind: BufferTypeLike | None) -> list[BufferType]:
 def _absent(what: str, name: str, present: Sequence[object]) -> UnavailableError:
     words = name.lower().replace("_", ":").split(":")
     for plugin in sorted(_catalog().plugins, key=lambda plugin: plugin.name != words[-1]):
-        if plugin.status != "ok" and (plugin.name in words or plugin.name == name.lower()):
+        if plugin.status != "ok" and plugin.name.lower() in (*words, name.lower()):
             reason = f"no {what} {name}: the {plugin.name} plugin is {plugin.status}"
             return UnavailableError(f"{reason} ({plugin.reason})", plugin.fix)
     return UnavailableError(
