@@ -8,12 +8,15 @@ from support.ascend import simulated
 import ggml_llm
 
 LOGITS = """
-import sys, numpy, ggml_llm
+import sys, numpy, acl_simulator, ggml_llm
 device, strict, folder, *paths = sys.argv[1:]
 tokens = numpy.load(f"{folder}/tokens.npy").tolist()
 for at, path in enumerate(paths):
     with ggml_llm.load(path, device=device, strict=strict == "True") as model:
-        numpy.save(f"{folder}/{at}.npy", model.logits(tokens))
+        with acl_simulator.record() as calls:
+            numpy.save(f"{folder}/{at}.npy", model.logits(tokens))
+    cards = {call.device for call in calls if call.name == "aclnnRmsNorm"}
+    print(",".join(f"cann:{each}" for each in sorted(cards)))
 """
 TEXT = (
     "The river rises in the northern hills and reaches the sea after some three hundred miles. "
@@ -30,6 +33,7 @@ def compare(folder, paths, tokens, device, strict=True, **machine):
     """Assert a mean KL divergence below 0.01 for each model, and return what stderr got."""
     np.save(folder / "tokens.npy", tokens)
     done = simulated("-c", LOGITS, device, strict, folder, *paths, devices=2, **machine)
+    assert done.stdout.split() == [device] * len(paths), "each card must compute"
     for at, path in enumerate(paths):
         with ggml_llm.load(path, device="cpu") as model:
             want = log_probabilities(model.logits(tokens))
@@ -52,6 +56,12 @@ def test_each_architecture_runs_split_with_no_fallback(tmp_path, chip, dtypes):
         for arch, dtype in zip(("llama", "qwen2", "qwen3"), dtypes, strict=True)
     ]
     assert compare(tmp_path, paths, list(range(3, 73)), "cann:0,cann:1", chip=chip) == ""
+
+
+def test_a_card_too_small_for_any_scratch_leaves_the_model_to_the_cpu(tmp_path):
+    path = models.tiny(tmp_path / "tiny.gguf", dtype="q4_0")
+    command = ["run", path, "Hi", "--raw", "-n2", "--device=cann:0"]
+    assert "no room on cann:0" in simulated("-m", "ggml_core", *command, memory=1 << 20).stderr
 
 
 @pytest.mark.system

@@ -14,6 +14,7 @@ from ._toolkit import Toolkit, load_toolkit
 
 _MIN_OFFLOADED_ROWS = 32
 _MAX_WORKSPACE = 2 << 30
+_PAGE = 2 << 20  # the pool of virtual memory grows by whole huge pages
 
 
 class CannDevice(gg.Device):
@@ -38,7 +39,8 @@ class CannDevice(gg.Device):
 
     @functools.cached_property
     def workspace(self) -> int:  # type: ignore[override]
-        return min(self.memory.capacity()[1] // 8, _MAX_WORKSPACE)
+        share = self.memory.capacity()[1] // 8
+        return min(share + -share % _PAGE, _MAX_WORKSPACE)
 
     def supports(self, op: gg.Op) -> gg.Support:
         """An op is supported if it can be lowered, so the answer cannot drift from the code."""
