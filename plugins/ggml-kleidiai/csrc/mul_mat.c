@@ -4,8 +4,7 @@
 
 #include <string.h>
 
-/* Many small chunks let fast cores take work from slow ones, and keep a chunk's weights in cache.
- */
+/* Small chunks let fast cores take work from slow ones, and keep a chunk's weights in cache. */
 enum { CHUNKS_PER_THREAD = 4, MAX_CHUNK_COLUMNS = 128 };
 
 /* A batch is a run of m rows of x that meet the same matrix of w. */

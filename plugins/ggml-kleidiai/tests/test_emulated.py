@@ -94,6 +94,11 @@ def test_conformance(cpu, chosen):
     assert sorted(row.replace(",", "").split()[4:]) == sorted(KERNELS[chosen])
 
 
+def test_the_f16_kernel_conforms():
+    table = ggml(SME2, "check", "cpu", "--only", "mul_mat", GGML_KLEIDIAI_SME="1").stdout
+    assert "kai_matmul_clamp_f32_bf16p2vlx2_bf16p2vlx2_2vlx2vl_sme2_mopa" in table
+
+
 @pytest.mark.parametrize(
     ("cpu", "q8_0"), [(DOTPROD, "1"), (I8MM, "1"), (SME2, "0"), (SME2_256, "0")]
 )
@@ -154,6 +159,16 @@ def test_weights_are_packed_in_the_memory_of_another_plugin(tmp_path):
     assert row["ran"] == KERNELS["dotprod"]
 
 
+def test_a_model_says_the_same_when_it_is_packed_in_hbm(tmp_path):
+    # QEMU lacks the NUMA calls, and ggml-hbm does without them only if it is given every node.
+    nodes = Path("/proc/self/status").read_text().partition("Mems_allowed_list:")[2].split()[0]
+    model = models.tiny(tmp_path / "m.gguf", dtype="q4_0")
+    command = ["run", model, "hello", "--temp", 0, "-n", 8, "--strict", "--buffer-type"]
+    in_hbm = ggml(DOTPROD, *command, "CPU_KLEIDIAI@CPU_HBM", GGML_HBM_NODES=nodes).stdout
+    assert in_hbm.strip()
+    assert in_hbm == ggml(DOTPROD, *command, "CPU_KLEIDIAI@CPU").stdout
+
+
 def test_explain_shows_what_it_took_and_says_once_what_it_left(tmp_path):
     model = models.tiny(tmp_path / "m.gguf", dtype="q4_0", types={"ffn_down": "q4_k"}, hidden=256)
     report = ggml(DOTPROD, "explain", model).stdout
@@ -170,6 +185,12 @@ with ggml_llm.load(sys.argv[1], threads=2, context=64, **eval(sys.argv[3])) as m
 """
 
 
+def divergence(reference, logits):
+    """The mean KL divergence of the next token's distribution."""
+    p, q = log_softmax(reference), log_softmax(logits)
+    return (np.exp(p) * (p - q)).sum(-1).mean()
+
+
 def log_softmax(logits):
     shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
@@ -181,5 +202,27 @@ def test_a_real_model_gives_the_logits_and_text_of_the_host(tmp_path):
     expected = run([sys.executable, "-c", INFER, model, host, {}], env=off).stdout
     options = {"buffer_type": "CPU_KLEIDIAI", "strict": True}
     assert python(DOTPROD, "-c", INFER, model, arm, options).stdout == expected == " 4, 5\n"
-    p, q = log_softmax(np.load(host)), log_softmax(np.load(arm))
-    assert (np.exp(p) * (p - q)).sum(-1).mean() < 0.01
+    assert divergence(np.load(host), np.load(arm)) < 0.01
+
+
+SCORE = """
+import sys, ggml_llm, numpy as np
+text = open("/usr/share/common-licenses/GPL-3").read().partition("Preamble")[2]
+with ggml_llm.load(sys.argv[1], threads=2, context=128) as model:
+    np.save(sys.argv[2], model.logits(model.tokenize(text)[:128]))
+"""
+
+
+def test_q8_0_loses_accuracy_on_arms_kernels(tmp_path):
+    """With -s it prints the manual's figures."""
+    f16, host, arm = (tmp_path / f"{name}.npy" for name in ("f16", "host", "arm"))
+    off = {"GGML_DISABLE_PLUGINS": "kleidiai"}
+    run([sys.executable, "-c", SCORE, models.smollm2("f16"), f16], env=off)
+    run([sys.executable, "-c", SCORE, models.smollm2("q8_0"), host], env=off)
+    python(DOTPROD, "-c", SCORE, models.smollm2("q8_0"), arm, GGML_KLEIDIAI_Q8_0="1")
+    reference, losses = np.load(f16), []
+    for name, logits in [("ggml-cpu", np.load(host)), ("KleidiAI", np.load(arm))]:
+        losses.append(divergence(reference, logits))
+        same = (logits.argmax(-1) == reference.argmax(-1)).mean()
+        print(f"{name}: KL {losses[-1]:.3f}, same top token {same:.0%}")
+    assert 3 * losses[0] < losses[1] < 0.05

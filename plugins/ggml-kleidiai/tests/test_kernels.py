@@ -94,6 +94,13 @@ def test_any_bytes_read_back_exactly(dtype):
         assert w.tobytes() == raw
 
 
+@packed_types
+def test_a_packed_weight_takes_the_room_that_the_manual_says(dtype):
+    kind, shape = gg.dtype(dtype), (256, 1024)
+    growth = LAYOUT.tensor_size(kind, shape) / kind.nbytes(shape)
+    assert growth == {"q4_0": 1, "q8_0": pytest.approx(2, abs=0.05)}[dtype]
+
+
 def before_a_guard_page(size):
     pages = np.frombuffer(mmap.mmap(-1, size - size % -mmap.PAGESIZE + mmap.PAGESIZE), np.uint8)
     guard = ctypes.c_void_p(pages[-mmap.PAGESIZE :].ctypes.data)
@@ -128,6 +135,9 @@ def test_rows_are_looked_up_in_the_packed_weight(dtype, index_type):
 
 def test_other_uses_of_a_packed_weight_work():
     w = packed("q4_0", 8, 64)
+    (step,) = [each for each in gg.explain(gg.ops.cast(w, "f32")) if each.op == "cast"]
+    assert step.fallback
+    assert "unpacked from CPU_KLEIDIAI" in step.reason
     np.testing.assert_array_equal(gg.ops.cast(w, "f32").numpy(), w.numpy())
     assert_product(gg.ops.mul_mat(w[2:7], normal(3, 64)).numpy(), w.numpy()[2:7], normal(3, 64))
     assert gg.ops.mul_mat(w, normal(0, 64)).numpy().shape == (0, 8)
