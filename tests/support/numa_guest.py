@@ -16,6 +16,12 @@ MODULES = (
     *("virtio_ring", "virtio", "virtio_pci_modern_dev", "virtio_pci_legacy_dev", "virtio_pci"),
     *("netfs", "fscache", "9pnet", "9pnet_virtio", "9p"),
 )
+# A kernel at a random address could take much of a small node, and on a busy host its timer check
+# can fail.
+KERNEL_OPTIONS = (
+    "console=ttyS0 quiet panic=-1 mitigations=off transparent_hugepage=madvise "
+    "nokaslr no_timer_check"
+)
 INIT = """#!/busybox sh
 for module in /*.ko; do /busybox insmod $module; done
 mount() { /busybox mount -t "$@"; }
@@ -76,10 +82,7 @@ def boot(name, script):
             "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap",
             *("-virtfs", f"local,path={job},mount_tag=job,security_model=none"),
             *("-kernel", system / "vmlinuz", "-initrd", system / "initrd"),
-            *(
-                "-append",
-                "console=ttyS0 quiet panic=-1 mitigations=off transparent_hugepage=madvise",
-            ),
+            *("-append", KERNEL_OPTIONS),
         ]
         console = run(command, timeout=1800).stdout
         output, status = (

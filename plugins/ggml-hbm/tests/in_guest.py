@@ -1,6 +1,7 @@
 """What test_guest.py runs inside its guests, where no node list is set."""
 
 import ctypes
+import functools
 import json
 import os
 import re
@@ -65,15 +66,23 @@ class TestAllocator:
                 memory.allocate(total + 8 * MIB)
         assert memory.capacity()[0] > 0.8 * free
 
-    def test_a_large_model_is_split_as_planned(self, memory, caplog):
+    def test_a_large_model_is_split_as_planned(self, memory, caplog, monkeypatch):
         import ggml_llm
         from ggml_llm._commands.explain import command as explain
 
         path = os.environ["MODEL"]
         assert Path(path).stat().st_size > memory.capacity()[1]
+        # Free memory drifts, so the later plans get the reading that loading took.
+        monkeypatch.setattr(memory, "capacity", functools.cache(memory.capacity))
+        with ggml_llm.load(path) as model:
+            (buffer,) = memory.buffers()
+            found, split = buffer.bytes_per_node(), model.logits([5])
+        assert "CPU_HBM is full" in caplog.text
+
         plan = json.loads(CliRunner().invoke(explain, [path, "--json"]).stdout)["tensors"]
         fast = {t["name"]: t for t in plan if t["buffer_type"].endswith("CPU_HBM")}
         planned = sum(tensor["bytes"] for tensor in fast.values())
+        assert found == {1: pytest.approx(planned, abs=4096)}
         assert memory.capacity()[0] - planned < 8 * MIB
         assert fast["blk.0.attn_q.weight"]["buffer_type"] == "CPU_REPACK@CPU_HBM"
         assert all("CPU_HBM is full" in t["reason"] for t in plan if t["name"] not in fast)
@@ -81,11 +90,6 @@ class TestAllocator:
         with pytest.raises(gg.UnsupportedError, match="CPU_HBM is full"):
             ggml_llm.load(path, buffer_type="CPU_HBM", strict=True)
 
-        with ggml_llm.load(path) as model:
-            (buffer,) = memory.buffers()
-            assert buffer.bytes_per_node() == {1: pytest.approx(planned, abs=4 * MIB)}
-            split = model.logits([5])
-        assert "CPU_HBM is full" in caplog.text
         with ggml_llm.load(path, buffer_type="CPU") as model:
             assert memory.buffers() == []
             assert model.logits([5]).tobytes() == split.tobytes()
