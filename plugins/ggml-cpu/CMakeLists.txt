@@ -29,6 +29,8 @@ function(add_kernels isa)
   string(TOUPPER GGP_${isa} macro)
   target_compile_definitions(ggp_cpu_${isa} PRIVATE ${macro})
   target_compile_options(ggp_cpu_${isa} PRIVATE ${ARGN})
+  # On Arm, GCC's early scheduler hoists so many loads that tiles no longer fit the registers.
+  target_compile_options(ggp_cpu_${isa} PRIVATE $<$<C_COMPILER_ID:GNU>:-fno-schedule-insns>)
   target_link_libraries(ggp_cpu_${isa} PRIVATE m)
 endfunction()
 

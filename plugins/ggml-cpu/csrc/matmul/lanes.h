@@ -31,10 +31,14 @@
 #define EACH_LONG EACH
 #endif
 
+typedef uint32_t unaligned_vu __attribute__((vector_size(sizeof(vu)), aligned(1)));
+
 ALWAYS_INLINE vu load_words(const void *source) {
-    vu words;
-    memcpy(&words, source, sizeof words);
-    return words;
+    return *(const unaligned_vu *)source;
+}
+
+ALWAYS_INLINE void store_words(void *target, vu words) {
+    *(unaligned_vu *)target = words;
 }
 
 ALWAYS_INLINE vu broadcast(uint32_t word) {

@@ -3,19 +3,21 @@
 
 #include "rows.h"
 
-/* Bytes of the unit that starts at `position` of a block. */
-static int64_t unit_size(const panel_format *format, int64_t position) {
-    return position == format->short_unit && format->block_bytes % 4 ? format->block_bytes % 4 : 4;
+/* Copies a unit of a row into its place in a panel, or back out of it. */
+ALWAYS_INLINE void move_unit(const uint8_t *source, uint8_t *target, int64_t row, int64_t at,
+                             int64_t size, bool packing) {
+    int64_t packed = at * PANEL_ROWS + row * size;
+    memcpy(target + (packing ? packed : at), source + (packing ? at : packed), (size_t)size);
 }
 
-/* Copies a row into its places in a panel, or back out of them. */
-static void move_row(const panel_format *format, const uint8_t *source, uint8_t *target,
-                     int64_t row, int64_t bytes, bool packing) {
-    for (int64_t at = 0, size; at < bytes; at += size) {
-        size = unit_size(format, at % format->block_bytes);
-        int64_t packed = at * PANEL_ROWS + row * size;
-        memcpy(target + (packing ? packed : at), source + (packing ? at : packed),
-               (size_t)min64(size, bytes - at));
+/* The same for the whole blocks among the first `bytes` of a row. */
+ALWAYS_INLINE void move_row(const panel_format *format, const uint8_t *source, uint8_t *target,
+                            int64_t row, int64_t bytes, bool packing) {
+    const int64_t step = format->block_bytes, unit = format->short_unit, size = step % 4;
+    for (int64_t block = 0; block + step <= bytes; block += step) {
+        if (size) move_unit(source, target, row, block + unit, size, packing);
+        for (int64_t i = 0; i < step / 4; i++)
+            move_unit(source, target, row, block + (unit ? 0 : size) + 4 * i, 4, packing);
     }
 }
 
@@ -26,29 +28,31 @@ ALWAYS_INLINE void pack_words(const uint8_t *rows, int64_t stride, int64_t bytes
         for (int v = 0; v < VECTORS; v++) {
             vu words[4];
             transpose(rows + v * LANES * stride + at, stride, words);
-            for (int i = 0; i < 4; i++)
-                memcpy(panel + (at + 4 * i) * PANEL_ROWS + v * sizeof(vu), &words[i], sizeof(vu));
+            EACH (i, 4) store_words(panel + (at + 4 * i) * PANEL_ROWS + v * sizeof(vu), words[i]);
         }
     }
 }
 
 ALWAYS_INLINE void pack_blocks(const panel_format *format, const uint8_t *rows, int64_t stride,
-                               int64_t bytes, uint8_t *panel, size_t short_size) {
+                               int64_t bytes, uint8_t *panel, int64_t short_size) {
     const int64_t step = format->block_bytes, unit = format->short_unit;
     const int64_t words = unit ? 0 : short_size;
-    for (; bytes > 0; bytes -= step, rows += step, panel += step * PANEL_ROWS) {
-        for (int r = 0; r < PANEL_ROWS; r++)
-            memcpy(panel + unit * PANEL_ROWS + r * short_size, rows + r * stride + unit,
-                   short_size);
-        pack_words(rows + words, stride, step - short_size, panel + words * PANEL_ROWS);
+    for (int64_t at = 0; at < bytes; at += step) {
+        EACH (r, PANEL_ROWS) move_unit(rows + r * stride, panel, r, at + unit, short_size, true);
     }
+    for (int64_t at = words; at < bytes; at += step)
+        pack_words(rows + at, stride, step - short_size, panel + at * PANEL_ROWS);
 }
 
 void pack_panel(const panel_format *format, const uint8_t *rows, int64_t stride, int64_t n_rows,
                 int64_t bytes, uint8_t *panel) {
     if (n_rows < PANEL_ROWS || bytes < 16 || bytes % format->block_bytes) {
         memset(panel, 0, (size_t)(round_up(bytes, format->block_bytes) * PANEL_ROWS));
-        for (int r = 0; r < n_rows; r++) move_row(format, rows + r * stride, panel, r, bytes, true);
+        int64_t odd = bytes % format->block_bytes, end = bytes - odd;
+        for (int r = 0; r < n_rows; r++, rows += stride) {
+            move_row(format, rows, panel, r, bytes, true);
+            memcpy(panel + end * PANEL_ROWS + 4 * r, rows + end, (size_t)odd);
+        }
     } else if (format->block_bytes % 4 == 1) {
         pack_blocks(format, rows, stride, bytes, panel, 1);
     } else if (format->block_bytes % 4 == 2) {

@@ -102,13 +102,14 @@ ALWAYS_INLINE void store(const destination *to, int64_t token, const panel_sums 
     }
 }
 
-/* What to prefetch during a panel's next slab: the one after it. Plain rows are all in use from the
- * first slab on, so for them it is a share of the next panel. */
-ALWAYS_INLINE uintptr_t slab_ahead(const panel *of) {
+/* What to prefetch during a panel's next slab, in STREAMS parts: the slab after it. Plain rows are
+   all in use from the first slab on, so for them it is a share of the next panel. */
+ALWAYS_INLINE uintptr_t part_ahead(const panel *of, int part) {
     const matrix *m = of->matrix;
-    if (of->packed) return (uintptr_t)of->data + m->slab_bytes * PANEL_ROWS;
-    int64_t done = m->row_bytes - of->bytes_left;
-    return (uintptr_t)of->data - done + (m->stride + done) * PANEL_ROWS;
+    const int64_t rows = PANEL_ROWS / STREAMS, done = m->row_bytes - of->bytes_left;
+    uintptr_t here = (uintptr_t)of->data;
+    if (!of->packed) return here - done + (PANEL_ROWS + part * rows) * m->stride + done * rows;
+    return here + m->slab_bytes * PANEL_ROWS + part * rows * min64(of->bytes_left, m->slab_bytes);
 }
 
 static void start_streams(const panel *streams, int count) {
@@ -123,10 +124,7 @@ ALWAYS_INLINE void multiply_streams(panel *streams, int count, panel_sums *sums,
     for (bool more = true; more;) {
         uintptr_t ahead[STREAMS * STREAMS];
         for (int i = 0; i < count; i++) {
-            int64_t bytes = min64(streams[i].bytes_left, streams[i].matrix->slab_bytes);
-            uintptr_t next = slab_ahead(&streams[i]);
-            EACH (part, STREAMS)
-                ahead[part * count + i] = next + part * bytes * (PANEL_ROWS / STREAMS);
+            EACH (part, STREAMS) ahead[part * count + i] = part_ahead(&streams[i], part);
         }
         more = false;
         for (int i = 0; i < count; i++) {
@@ -140,7 +138,8 @@ ALWAYS_INLINE void multiply_streams(panel *streams, int count, panel_sums *sums,
 }
 
 static void multiply_one_token(const plan *p, range units, workspace *space) {
-    int64_t length = ceil_div(units.end - units.begin, STREAMS / p->unit_panels);
+    int64_t length = units.end - units.begin; /* the rows of a plain panel are streams enough */
+    if (p->matrices->packed_rows) length = ceil_div(length, STREAMS / p->unit_panels);
     for (int64_t first = units.begin; first < units.begin + length; first++) {
         panel streams[STREAMS];
         panel_sums sums[STREAMS];
