@@ -15,7 +15,12 @@
 enum { MAX_THREADS = 1024, TRIES = 7, ROUNDS = 4000000, CHAINS = 12, LINE = 64 };
 
 /* Hides a value from the optimizer, at no cost. */
-#if defined(__AVX2__)
+#if defined(__AVX512VNNI__)
+#include <immintrin.h>
+#define OPAQUE(x) __asm__ volatile("" : "+v"(x))
+typedef __m512 floats;
+typedef __m512i integers;
+#elif defined(__AVX2__)
 #include <immintrin.h>
 #define OPAQUE(x) __asm__ volatile("" : "+x"(x))
 typedef __m256 floats;
@@ -26,7 +31,7 @@ typedef __m256i integers;
 typedef float32x4_t floats;
 typedef int32x4_t integers;
 #else
-#error "the limits are measured with AVX2, or with NEON and dotprod"
+#error "the limits are measured with AVX-512 VNNI, AVX2, or with NEON and dotprod"
 #endif
 
 #define EACH(i, n) _Pragma("GCC unroll 16") for (int i = 0; i < (n); i++)
@@ -45,7 +50,7 @@ static double read_streams(const job *job) {
     for (size_t at = 0; at < length; at += LINE)
         for (size_t stream = 0; stream < job->streams; stream++) {
             const integers *line = (const integers *)(job->data + stream * length + at);
-            EACH(i, (int)(LINE / sizeof sum)) sum ^= line[i];
+            EACH (i, (int)(LINE / sizeof sum)) sum ^= line[i];
         }
     OPAQUE(sum);
     return (double)(length * job->streams);
@@ -54,22 +59,26 @@ static double read_streams(const job *job) {
 static double multiply_floats(const job *job) {
     (void)job;
     floats sums[CHAINS] = {0}, x = {0};
-    for (int round = 0; round < ROUNDS; round++) EACH(i, CHAINS) {
+    for (int round = 0; round < ROUNDS; round++)
+        EACH (i, CHAINS) {
             OPAQUE(x);
             sums[i] += x * x;
         }
-    EACH(i, CHAINS) OPAQUE(sums[i]);
+    EACH (i, CHAINS) OPAQUE(sums[i]);
     return (double)ROUNDS * CHAINS * sizeof x / sizeof(float);
 }
 
 /* Weights of 8 bits. On AVX2 their products overflow 16 bits at once, so they are widened. */
 static double multiply_8_bits(const job *job) {
     (void)job;
-    enum { PRODUCTS = 16 };
+    enum { PRODUCTS = sizeof(integers) == 64 ? 64 : 16 };
     integers sums[CHAINS] = {0}, x = {0};
-    for (int round = 0; round < ROUNDS; round++) EACH(i, CHAINS) {
+    for (int round = 0; round < ROUNDS; round++)
+        EACH (i, CHAINS) {
             OPAQUE(x);
-#ifdef __AVX2__
+#if defined(__AVX512VNNI__)
+            sums[i] = _mm512_dpbusd_epi32(sums[i], x, x);
+#elif defined(__AVX2__)
             sums[i] = _mm256_add_epi32(sums[i], _mm256_madd_epi16(x, x));
 #else
             sums[i] = vdotq_s32(sums[i], (int8x16_t)x, (int8x16_t)x);
@@ -81,21 +90,22 @@ static double multiply_8_bits(const job *job) {
 
 /* Narrower weights. On AVX2 a block of 32 adds up in 16 bits, and is then widened and scaled. */
 static double multiply_4_bits(const job *job) {
-#ifdef __AVX2__
+#if defined(__AVX2__) && !defined(__AVX512VNNI__)
     (void)job;
     enum { BLOCKS = 4, STEPS = 8 };
     floats sums[BLOCKS] = {0}, scale = {0};
     integers x = {0};
-    for (int round = 0; round < ROUNDS / 2; round++) EACH(i, BLOCKS) {
+    for (int round = 0; round < ROUNDS / 2; round++)
+        EACH (i, BLOCKS) {
             integers block = {0};
-            EACH(step, STEPS) {
+            EACH (step, STEPS) {
                 OPAQUE(x);
                 block = _mm256_add_epi16(block, _mm256_maddubs_epi16(x, x));
             }
             OPAQUE(scale);
             sums[i] += _mm256_cvtepi32_ps(_mm256_madd_epi16(block, x)) * scale;
         }
-    EACH(i, BLOCKS) OPAQUE(sums[i]);
+    EACH (i, BLOCKS) OPAQUE(sums[i]);
     return (double)ROUNDS / 2 * BLOCKS * STEPS * sizeof x;
 #else
     return multiply_8_bits(job);

@@ -40,7 +40,10 @@ target_link_libraries(ggp_cpu PRIVATE Threads::Threads)
 add_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   add_kernels(avx2 -mavx2 -mfma -mf16c)
-  target_precompile_headers(ggp_cpu_avx2 PRIVATE <immintrin.h>) # most of the time to compile
+  add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c)
+  foreach(isa avx2 avx512)
+    target_precompile_headers(ggp_cpu_${isa} PRIVATE <immintrin.h>) # most of the time to compile
+  endforeach()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   add_kernels(neon -march=armv8.2-a+dotprod)
 endif()

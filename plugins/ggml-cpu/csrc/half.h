@@ -5,7 +5,7 @@
 #include <stdint.h>
 #include <string.h>
 
-#ifdef GGP_AVX2
+#ifdef __F16C__
 #include <immintrin.h>
 #endif
 
@@ -24,7 +24,7 @@ static inline float f32_from_bits(uint32_t bits) {
     return value;
 }
 
-#if defined(GGP_AVX2)
+#if defined(__F16C__)
 
 static inline float f16_to_f32(f16 half) {
     return _cvtsh_ss(half);

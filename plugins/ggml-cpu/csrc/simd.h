@@ -4,7 +4,10 @@
 
 #include "half.h"
 
-#if defined(GGP_AVX2)
+#if defined(GGP_AVX512)
+#include <immintrin.h>
+enum { LANES = 16 };
+#elif defined(GGP_AVX2)
 #include <immintrin.h>
 enum { LANES = 8 };
 #elif defined(GGP_NEON)
@@ -55,7 +58,25 @@ static inline vf vf_select(vi mask, vf if_true, vf if_false) {
 }
 
 /* vf_fma is a * b + c. vf_max gives its second argument if that is a NaN. */
-#if defined(GGP_AVX2)
+#if defined(GGP_AVX512)
+
+static inline vf vf_fma(vf a, vf b, vf c) {
+    return _mm512_fmadd_ps(a, b, c);
+}
+
+static inline vf vf_max(vf a, vf b) {
+    return _mm512_max_ps(a, b);
+}
+
+static inline vf vf_load_f16(const f16 *source) {
+    return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)source));
+}
+
+static inline void vf_store_f16(f16 *target, vf x) {
+    _mm256_storeu_si256((__m256i *)target, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+#elif defined(GGP_AVX2)
 
 static inline vf vf_fma(vf a, vf b, vf c) {
     return _mm256_fmadd_ps(a, b, c);
@@ -116,20 +137,34 @@ static inline void vf_store_f16(f16 *target, vf x) {
 #endif
 
 static inline float vf_sum(vf x) {
+#if defined(GGP_AVX512)
+    return _mm512_reduce_add_ps(x);
+#else
     float sum = 0;
     for (int lane = 0; lane < LANES; lane += 4)
         sum += (x[lane] + x[lane + 2]) + (x[lane + 1] + x[lane + 3]);
     return sum;
+#endif
 }
 
 static inline float vf_largest(vf x) {
+#if defined(GGP_AVX512)
+    return _mm512_reduce_max_ps(x);
+#else
     float largest = x[0];
     for (int lane = 1; lane < LANES; lane++) largest = x[lane] > largest ? x[lane] : largest;
     return largest;
+#endif
 }
 
 static inline void vf_store_sums(float target[4], const vf x[4]) {
-#if defined(GGP_AVX2)
+#if defined(GGP_AVX512)
+    vf first = _mm512_unpacklo_ps(x[0], x[1]) + _mm512_unpackhi_ps(x[0], x[1]);
+    vf second = _mm512_unpacklo_ps(x[2], x[3]) + _mm512_unpackhi_ps(x[2], x[3]);
+    vf quarters = _mm512_shuffle_ps(first, second, 0x44) + _mm512_shuffle_ps(first, second, 0xee);
+    __m256 halves = _mm512_castps512_ps256(quarters) + _mm512_extractf32x8_ps(quarters, 1);
+    _mm_storeu_ps(target, _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1));
+#elif defined(GGP_AVX2)
     vf halves = _mm256_hadd_ps(_mm256_hadd_ps(x[0], x[1]), _mm256_hadd_ps(x[2], x[3]));
     _mm_storeu_ps(target, _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1));
 #elif defined(GGP_NEON)

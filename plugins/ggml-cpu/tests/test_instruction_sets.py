@@ -13,7 +13,7 @@ import ggml_cpu
 HERE = Path(__file__).parent
 ON_ARM = platform.machine() == "aarch64"
 PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider"]
-KERNEL_TESTS = [HERE / "test_ops.py", HERE / "test_attention.py"]
+KERNEL_TESTS = [HERE / f"test_{name}.py" for name in ("ops", "attention", "products")]
 
 
 def cpu_plugin(python, isa=""):
@@ -21,9 +21,12 @@ def cpu_plugin(python, isa=""):
     return next(row for row in json.loads(listing.stdout) if row["name"] == "cpu")
 
 
-def test_the_portable_kernels_pass_the_same_tests():
-    assert "portable kernels" in cpu_plugin([sys.executable], "portable")["summary"]
-    run([sys.executable, *PYTEST, *KERNEL_TESTS], env={"GGML_CPU_ISA": "portable"})
+@pytest.mark.parametrize("isa", ["portable", "avx2"])
+def test_lesser_kernels_pass_the_same_tests(isa):
+    if isa == "avx2" and "avx512 kernels" not in cpu_plugin([sys.executable])["summary"]:
+        pytest.skip("AVX2 is this CPU's best, which the other tests use, or it has none")
+    assert f"{isa} kernels" in cpu_plugin([sys.executable], isa)["summary"]
+    run([sys.executable, *PYTEST, *KERNEL_TESTS], env={"GGML_CPU_ISA": isa})
 
 
 @pytest.mark.parametrize(
@@ -58,10 +61,9 @@ for dtype in ("q4_0", "q8_0", "f16"):
 @pytest.mark.parametrize(
     ("emulator", "cpu", "isa", "lacked"),
     [
-        # The host's own vector kernels need no emulator.
-        ("x86-python", "Haswell", "avx2", "neon")
-        if ON_ARM
-        else ("arm-python", "neoverse-n1", "neon", "avx2"),
+        # QEMU has no AVX-512, so only a host that has it tests those kernels.
+        ("x86-python", "Haswell", "avx2", "avx512"),
+        ("arm-python", "neoverse-n1", "neon", "avx2"),
         ("arm-python", "cortex-a53", "portable", "neon"),
         ("x86-python", "Nehalem", "portable", "avx2"),
     ],

@@ -14,6 +14,11 @@ GGP_EXPORT bool ggp_has_feature(const char *name) {
 #if defined(__x86_64__)
     unsigned eax, ebx, ecx, edx;
     if (!strcmp(name, "avx2")) return __builtin_cpu_supports("avx2");
+    if (!strcmp(name, "avx512f")) return __builtin_cpu_supports("avx512f");
+    if (!strcmp(name, "avx512bw")) return __builtin_cpu_supports("avx512bw");
+    if (!strcmp(name, "avx512dq")) return __builtin_cpu_supports("avx512dq");
+    if (!strcmp(name, "avx512vl")) return __builtin_cpu_supports("avx512vl");
+    if (!strcmp(name, "avx512vnni")) return __builtin_cpu_supports("avx512vnni");
     if (!strcmp(name, "fma")) return __builtin_cpu_supports("fma");
     if (!strcmp(name, "f16c")) return __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
 #elif defined(__aarch64__) && defined(__linux__)

@@ -8,7 +8,7 @@
    store_codes(codes, ...)  16 or 32 integers as bytes, or 32 as 16-bit ones if they are `wide`
 
    A dot product takes one word of weight codes and one of activations in each step. The codes are
-   either small and unsigned, or `full`: signed bytes.
+   either small and unsigned, or `full`: signed bytes, to which FULL_BYTES_ZERO is added first.
 
    dot_bias(first, second)  the word that starts a sum at first + second, which are the parts due
                             to the first and to the second pair of bytes in its words
@@ -49,7 +49,76 @@ ALWAYS_INLINE vf to_floats(vu signed_words) {
     return __builtin_convertvector((vi)signed_words, vf);
 }
 
-#if defined(GGP_AVX2)
+#if defined(GGP_AVX512)
+
+/* vpdpbusd takes its weights as unsigned bytes. */
+#define WIDENS_FULL_BYTES false
+#define FULL_BYTES_ZERO 128
+
+ALWAYS_INLINE vu widen(vu bytes, int pair) {
+    (void)pair;
+    return bytes;
+}
+
+ALWAYS_INLINE vu pick_bytes(vu bytes, vu index) {
+    return (vu)_mm512_shuffle_epi8((__m512i)bytes, (__m512i)index);
+}
+
+ALWAYS_INLINE vf half_of(vu word, int which) {
+    return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)(word >> 16 * which)));
+}
+
+ALWAYS_INLINE vu look_up(const int8_t table[16], vu index) {
+    return pick_bytes((vu)_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)), index);
+}
+
+ALWAYS_INLINE vu spread_bits(vu word, int j) {
+    const vu first = (vu)_mm512_set4_epi32(0x0c0c0c0c, 0x08080808, 0x04040404, 0);
+    __m512i byte = (__m512i)pick_bytes(word, first + j / 2 * 0x01010101);
+    __mmask64 set = _mm512_test_epi8_mask(byte, (__m512i)broadcast(0x08040201u << j % 2 * 4));
+    return (vu)_mm512_maskz_mov_epi8(set, _mm512_set1_epi8(0x10));
+}
+
+ALWAYS_INLINE void transpose(const uint8_t *rows, int64_t stride, vu out[4]) {
+    __m512i row[4];
+    EACH (r, 4) {
+        const uint8_t *at = rows + r * stride;
+        row[r] = _mm512_castsi128_si512(_mm_loadu_si128((const void *)at));
+        row[r] = _mm512_inserti32x4(row[r], _mm_loadu_si128((const void *)(at + 4 * stride)), 1);
+        row[r] = _mm512_inserti32x4(row[r], _mm_loadu_si128((const void *)(at + 8 * stride)), 2);
+        row[r] = _mm512_inserti32x4(row[r], _mm_loadu_si128((const void *)(at + 12 * stride)), 3);
+    }
+    __m512i low01 = _mm512_unpacklo_epi32(row[0], row[1]);
+    __m512i low23 = _mm512_unpacklo_epi32(row[2], row[3]);
+    __m512i high01 = _mm512_unpackhi_epi32(row[0], row[1]);
+    __m512i high23 = _mm512_unpackhi_epi32(row[2], row[3]);
+    out[0] = (vu)_mm512_unpacklo_epi64(low01, low23);
+    out[1] = (vu)_mm512_unpackhi_epi64(low01, low23);
+    out[2] = (vu)_mm512_unpacklo_epi64(high01, high23);
+    out[3] = (vu)_mm512_unpackhi_epi64(high01, high23);
+}
+
+ALWAYS_INLINE void store_codes(const vu *codes, int count, bool wide, uint32_t *target) {
+    (void)wide;
+    EACH (i, count / LANES)
+        _mm_storeu_si128((void *)(target + 4 * i), _mm512_cvtepi32_epi8((__m512i)codes[i]));
+}
+
+ALWAYS_INLINE uint32_t dot_bias(uint32_t first, uint32_t second) {
+    return first + second;
+}
+
+ALWAYS_INLINE vu dot_step(vu sum, vu codes, vu x, bool full) {
+    (void)full;
+    return (vu)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)codes, (__m512i)x);
+}
+
+ALWAYS_INLINE vu dot_finish(vu sum, bool full) {
+    (void)full;
+    return sum;
+}
+
+#elif defined(GGP_AVX2)
 
 ALWAYS_INLINE vu pick_bytes(vu bytes, vu index) {
     return (vu)_mm256_shuffle_epi8((__m256i)bytes, (__m256i)index);
@@ -58,6 +127,7 @@ ALWAYS_INLINE vu pick_bytes(vu bytes, vu index) {
 /* vpmaddubsw saturates on full bytes. So each pair of them is widened to 256 times its value, and
    meets two 16-bit activations. */
 #define WIDENS_FULL_BYTES true
+#define FULL_BYTES_ZERO 0
 
 ALWAYS_INLINE vu widen(vu bytes, int pair) {
     const vu first = {0x01800080, 0x05800480, 0x09800880, 0x0d800c80,
@@ -134,6 +204,7 @@ ALWAYS_INLINE vu dot_finish(vu sum, bool full) {
 #else
 
 #define WIDENS_FULL_BYTES false
+#define FULL_BYTES_ZERO 0
 
 ALWAYS_INLINE vu widen(vu bytes, int pair) {
     (void)pair;

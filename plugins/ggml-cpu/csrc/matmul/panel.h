@@ -12,13 +12,22 @@
 #include "tensor.h"
 
 enum {
-    PANEL_ROWS = 16,
+    PANEL_ROWS = LANES == 16 ? 32 : 16, /* a broadcast activation serves at least two vectors */
     VECTORS = PANEL_ROWS / LANES,
     TILE_TOKENS = 4,
     CACHE_LINE = 64,
     STREAMS = 4,               /* distant places of memory that a thread reads at once */
+    SLAB_WEIGHTS = 16 << 10,   /* if each expands to a byte */
     EXPANDED_BYTES = 20 << 10, /* leaves room for activations in the first-level cache */
 };
+
+/* Whether one token's weights are prefetched in STREAMS. On Zen 4, the one AVX-512 core measured,
+   the hardware's prefetcher does better when it is left alone with a single stream. */
+#ifdef GGP_AVX512
+#define READS_STREAMS false
+#else
+#define READS_STREAMS true
+#endif
 
 typedef struct {
     vf rows[VECTORS];
@@ -33,8 +42,8 @@ typedef struct {
 
     /* Writes one token's activations into a tile of `tokens`, as `gemv` and `tile` read them. */
     void (*prepare)(const float *x, int64_t k, uint32_t *tile, int64_t token, int64_t tokens);
-    /* sums += panel * x, for a tile of one token. Meanwhile it prefetches as many bytes as it
-       reads, in equal parts from each of `ahead`, which may point anywhere. */
+    /* sums += panel * x, for a tile of one token. With READS_STREAMS it prefetches as many bytes
+       as it reads, in equal parts from each of `ahead`, which may point anywhere. */
     void (*gemv)(const uint8_t *panel, int64_t k, const uint32_t *x, panel_sums *sums,
                  const uintptr_t ahead[STREAMS]);
     /* Decodes a panel into at most EXPANDED_BYTES, for any number of calls of `tile`. */
@@ -79,7 +88,13 @@ ALWAYS_INLINE void prefetch(uintptr_t address, int64_t bytes) {
 }
 
 ALWAYS_INLINE void prefetch_streams(const uintptr_t ahead[STREAMS], uint64_t done, int bytes) {
+    if (!READS_STREAMS) return;
     EACH (s, STREAMS) prefetch(ahead[s] + done / STREAMS, bytes / STREAMS);
+}
+
+/* The hardware's prefetcher follows one load that goes through the addresses in order. */
+ALWAYS_INLINE void touch(const volatile uint8_t *data, int bytes) {
+    for (int i = 0; i < bytes; i += CACHE_LINE) (void)data[i];
 }
 
 #endif

@@ -120,7 +120,7 @@ static void start_streams(const panel *streams, int count) {
 
 /* Memory gives a core more when it is asked at several distant places than at one. So `count`
    panels take turns, and each turn prefetches a part of every panel's next slab. */
-ALWAYS_INLINE void multiply_streams(panel *streams, int count, panel_sums *sums, workspace *space) {
+static void multiply_streams(panel *streams, int count, panel_sums *sums, workspace *space) {
     for (bool more = true; more;) {
         uintptr_t ahead[STREAMS * STREAMS];
         for (int i = 0; i < count; i++) {
@@ -137,9 +137,19 @@ ALWAYS_INLINE void multiply_streams(panel *streams, int count, panel_sums *sums,
     }
 }
 
+static void multiply_in_order(panel *panels, int count, panel_sums *sums, workspace *space) {
+    for (int i = 0; i < count; i++) {
+        while (panels[i].k_left) {
+            slab next = take_slab(&panels[i], space);
+            panels[i].matrix->format->gemv(next.weights, next.k, next.x, &sums[i], NULL);
+        }
+    }
+}
+
 static void multiply_one_token(const plan *p, range units, workspace *space) {
     int64_t length = units.end - units.begin; /* the rows of a plain panel are streams enough */
-    if (p->matrices->packed_rows) length = ceil_div(length, STREAMS / p->unit_panels);
+    if (READS_STREAMS && p->matrices->packed_rows)
+        length = ceil_div(length, STREAMS / p->unit_panels);
     for (int64_t first = units.begin; first < units.begin + length; first++) {
         panel streams[STREAMS];
         panel_sums sums[STREAMS];
@@ -147,8 +157,8 @@ static void multiply_one_token(const plan *p, range units, workspace *space) {
         int count = 0;
         for (int64_t unit = first; unit < units.end; unit += length, count += p->unit_panels)
             find_panels(p, unit, streams + count);
-        if (first == units.begin) start_streams(streams, count);
-        multiply_streams(streams, count, sums, space);
+        if (READS_STREAMS && first == units.begin) start_streams(streams, count);
+        (READS_STREAMS ? multiply_streams : multiply_in_order)(streams, count, sums, space);
         for (int i = 0; i < count; i += p->unit_panels) {
             destination to = destination_of(&streams[i], p->unit_panels);
             store(&to, 0, &sums[i], p->unit_panels == 2 ? &sums[i + 1] : NULL);

@@ -15,7 +15,7 @@ ALWAYS_INLINE int steps_of(block_type t) {
 
 ALWAYS_INLINE vu step_codes(block_type t, block_rows b, int g, int step) {
     if (is_wide(t)) return widen(codes_of(t, b, g * t.group + step / 2 * 4), step % 2);
-    return codes_of(t, b, g * t.group + step * 4);
+    return codes_of(t, b, g * t.group + step * 4) ^ t.full * FULL_BYTES_ZERO * 0x01010101u;
 }
 
 /* Compared as integers, a NaN is the largest magnitude, and so reaches the result. */
@@ -39,8 +39,10 @@ ALWAYS_INLINE void quantize_group(block_type t, const float *x, float peak, uint
     }
     store_codes(codes, t.group, is_wide(t), record + CODES);
 
-    uint32_t pairs[2] = {0};
-    EACH (i, LANES) pairs[i / 2 % 2] += sums[i];
+    typedef uint32_t four __attribute__((vector_size(16)));
+    four folded = {0};
+    EACH (i, LANES / 4) folded += ((const four *)&sums)[i];
+    const uint32_t pairs[2] = {folded[0] + folded[1], folded[2] + folded[3]};
     float scale = peak * (1 / top);
     record[SCALE] = f32_bits(is_wide(t) ? scale / 256 : scale);
     if (t.has_offset) record[SUM] = f32_bits(scale * (float)(int32_t)(pairs[0] + pairs[1]));
@@ -81,6 +83,7 @@ ALWAYS_INLINE void gemv(block_type t, const uint8_t *panel, int64_t k, const uin
     vf sum[VECTORS];
     EACH (v, VECTORS) sum[v] = sums->rows[v];
     for (uint64_t done = 0; k > 0; k -= t.size, done += PANEL_ROWS * t.bytes) {
+        if (!READS_STREAMS && groups > 1) touch(panel + done, PANEL_ROWS * t.bytes);
         EACH_LONG (g, groups) {
             prefetch_streams(ahead, done + g * group_bytes, group_bytes);
             const uint8_t *codes = opaque(panel + done);
@@ -124,7 +127,8 @@ ALWAYS_INLINE void expand(block_type t, const uint8_t *restrict panel, int64_t k
     }
 }
 
-ALWAYS_INLINE void tile(block_type t, const vu *w, int64_t k, const uint32_t *x, panel_sums *sums) {
+ALWAYS_INLINE void tile(block_type t, const vu *w, int64_t k, const uint32_t *x,
+                        panel_sums *restrict sums) {
     const int steps = steps_of(t), record = CODES + steps;
     for (; k > 0; k -= t.group, w += expanded_vectors(t), x += TILE_TOKENS * record) {
         vu dot[TILE_TOKENS][VECTORS];
@@ -165,10 +169,11 @@ ALWAYS_INLINE void tile(block_type t, const vu *w, int64_t k, const uint32_t *x,
     X(mxfp4,  GGP_MXFP4,  32,   0,               32,    0,    false,  true)
 
 #define DEFINE(name, type, size, short_unit, group, zero, offset, full)                            \
-    static const block_type name = {type, size, sizeof(block_##name), group, zero, offset, full};  \
+    static const block_type name = {type,   size, sizeof(block_##name), group,                     \
+                                    full ? FULL_BYTES_ZERO : zero, offset, full};                  \
     DEFINE_PANEL_FORMAT(name, name, size, sizeof(block_##name), short_unit,                        \
                         size / group * CODES + size / (full && WIDENS_FULL_BYTES ? 2 : 4),         \
-                        full || group == 16 ? 512 : 1024)
+                        SLAB_WEIGHTS / PANEL_ROWS / ((full && WIDENS_FULL_BYTES) || group == 16 ? 2 : 1))
 QUANTIZED_TYPES(DEFINE)
 
 #define LIST(name, type, ...) case type: return &name##_format;

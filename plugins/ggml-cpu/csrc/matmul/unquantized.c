@@ -31,10 +31,10 @@ ALWAYS_INLINE vf load_in_order(int type, const uint8_t *source) {
 ALWAYS_INLINE void gemv(int type, const uint8_t *panel, int64_t k, const uint32_t *x,
                         panel_sums *sums, const uintptr_t ahead[STREAMS]) {
     typedef uint64_t pairs __attribute__((vector_size(sizeof(vf))));
-    const int n = per_word(type);
+    const int n = per_word(type), step = 4 * PANEL_ROWS;
     vf sum[2 * VECTORS] = {0};
-    for (uint64_t word = 0; word < (uint64_t)k / n; word++, x += n, panel += CACHE_LINE) {
-        prefetch(ahead[word % STREAMS] + word / STREAMS * CACHE_LINE, CACHE_LINE);
+    for (uint64_t word = 0; word < (uint64_t)k / n; word++, x += n, panel += step) {
+        if (READS_STREAMS) prefetch(ahead[word % STREAMS] + word / STREAMS * step, step);
         vf factors = n == 1 ? (vf)broadcast(*x) : (vf)((pairs){0} + (x[0] | (uint64_t)x[1] << 32));
         EACH (v, n * VECTORS)
             sum[v] = vf_fma(load_in_order(type, panel + v * sizeof(vf) / n), factors, sum[v]);
@@ -66,9 +66,9 @@ ALWAYS_INLINE void tile(int type, const vu *w, int64_t k, const uint32_t *x, pan
     }
 }
 
-DEFINE_PANEL_FORMAT(f32, GGP_F32, 1, 4, 0, 1, 256)
-DEFINE_PANEL_FORMAT(f16, GGP_F16, 2, 4, 0, 2, 256)
-DEFINE_PANEL_FORMAT(bf16, GGP_BF16, 2, 4, 0, 2, 256)
+DEFINE_PANEL_FORMAT(f32, GGP_F32, 1, 4, 0, 1, SLAB_WEIGHTS / PANEL_ROWS / 4)
+DEFINE_PANEL_FORMAT(f16, GGP_F16, 2, 4, 0, 2, SLAB_WEIGHTS / PANEL_ROWS / 4)
+DEFINE_PANEL_FORMAT(bf16, GGP_BF16, 2, 4, 0, 2, SLAB_WEIGHTS / PANEL_ROWS / 4)
 
 const panel_format *float_format(int64_t type) {
     return type == GGP_F32 ? &f32_format : type == GGP_F16 ? &f16_format : &bf16_format;

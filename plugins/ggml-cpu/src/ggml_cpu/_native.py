@@ -24,7 +24,12 @@ ffi, executor = gg.load_library(
     """,
 )
 
-_FEATURES = {"avx2": ("avx2", "fma", "f16c"), "neon": ("dotprod",), "portable": ()}
+_FEATURES = {
+    "avx512": ("avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni", "fma", "f16c"),
+    "avx2": ("avx2", "fma", "f16c"),
+    "neon": ("dotprod",),
+    "portable": (),
+}
 """What each instruction set needs, best first."""
 
 

@@ -38,11 +38,11 @@ class SplitAttention(OpKernel):
         queries, *cache = op.operands[:3]
         if queries.shape[-2] <= self.MOST_TOKENS and all(map(_has_whole_f16_vectors, cache)):
             return super().supports(op)
-        return gg.Support.no("needs few tokens, and F16 keys and values in multiples of 8")
+        return gg.Support.no("needs few tokens, and F16 keys and values in multiples of 16")
 
 
 def _has_whole_f16_vectors(operand: gg.Operand) -> bool:
-    return operand.dtype == "f16" and operand.strides[-1] == 2 and operand.shape[-1] % 8 == 0
+    return operand.dtype == "f16" and operand.strides[-1] == 2 and operand.shape[-1] % 16 == 0
 
 
 def _padded(values: Sequence[int], length: int, fill: int) -> list[int]:

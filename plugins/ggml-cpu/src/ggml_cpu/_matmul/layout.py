@@ -21,7 +21,7 @@ class PackedRowsKernel(NativeKernel):
 
 class CpuRepackLayout(gg.Layout):
     name = "CPU_REPACK"
-    description = "16 rows interleaved for the CPU's matrix kernels, in the size of the file"
+    description = "rows interleaved for the CPU's matrix kernels, in the size of the file"
     priority = 10
     kernels = (PackedRowsKernel("get_packed_rows"), PRODUCT)
 
