@@ -23,8 +23,9 @@
 
 /* Loops with constant counts. Unrolled, their arrays live in registers. The portable dot products
    would take minutes to compile that way, so there the long loops stay as they are. */
-#define EACH(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
-#define EACH_ROLLED(i, count) _Pragma("GCC unroll 1") for (int i = 0; i < (count); i++)
+#define EACH(i, count) _Pragma("GCC unroll 16") for (int i = 0, i##_end = (count); i < i##_end; i++)
+#define EACH_ROLLED(i, count)                                                                      \
+    _Pragma("GCC unroll 1") for (int i = 0, i##_end = (count); i < i##_end; i++)
 #ifdef GGP_PORTABLE
 #define EACH_LONG EACH_ROLLED
 #else
