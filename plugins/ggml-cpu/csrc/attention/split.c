@@ -27,7 +27,7 @@ static int64_t section_count(const attention *a, int64_t keys) {
 
 /* With few queries memory sets the pace, and the first block is waited for, so blocks are short. */
 static int64_t block_length(const attention *a) {
-    return a->n_queries <= DOT_ROWS + 1 ? LONGEST_BLOCK / 4 : LONGEST_BLOCK;
+    return a->n_queries <= DOT_ROWS + 1 ? max64(16, 2 * LANES) : LONGEST_BLOCK;
 }
 
 static int64_t finding_size(const attention *a) {
@@ -116,7 +116,8 @@ ALWAYS_INLINE void sum_values(int rows, int vectors, const attention *a, const p
     bool starts_line = column * sizeof(f16) % CACHE_LINE == 0;
     for (int64_t key = 0; key < p->keys.end - p->keys.begin; key++) {
         const f16 *value = (const f16 *)(p->first_value + key * a->v->strides[2]) + column;
-        if (starts_line) fetch_line(ahead);
+        for (int i = 0; starts_line && i < vectors * LANES; i += CACHE_LINE / sizeof(f16))
+            fetch_line(ahead);
         for (int v = 0; v < vectors; v++) {
             vf x = vf_load_f16(value + v * LANES);
             for (int r = 0; r < rows; r++)
