@@ -91,8 +91,9 @@ def test_wheels_need_no_compiler_and_the_core_works_alone(tmp_path, wheel):
 def test_an_extra_of_the_root_project(tmp_path, name, build_variables):
     env = Environment(tmp_path)
     # No kernel runs here, and optimizing them is most of the time.
-    env.run(
+    log = env.run(
         "pip", "install", f"{ROOT}[{name}]", SKBUILD_CMAKE_BUILD_TYPE="Debug", **build_variables
     )
+    assert "Using cached ggml" not in log
     assert_lists_and_uninstalls(env, name)
     assert env.plugins().keys() == MAIN

@@ -29,7 +29,7 @@ def build(name, target):
         "-Cinstall.strip=false",
     ]
     pip = [sys.executable, "-m", "pip", "install", "--no-deps", f"--target={target}"]
-    run([*pip, *options, HERE.parent])
+    run([*pip, "--no-cache-dir", *options, HERE.parent])
 
 
 @pytest.mark.system
