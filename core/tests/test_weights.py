@@ -152,3 +152,10 @@ def test_buffers_respect_the_largest_size():
     card.memory.max_size = 2 * LAYER
     gg.place(layers(5), devices=[card]).load({})
     assert [buffer.size for buffer in card.memory.buffers] == [2 * LAYER, 2 * LAYER, LAYER]
+
+
+@pytest.mark.parametrize("free", [0, LAYER])
+def test_a_packed_tensor_says_when_it_misses_the_faster_memory(free, monkeypatch, caplog):
+    monkeypatch.setattr("ggml_core._create.memories_for", lambda device: [Fast(free)])
+    gg.tensor(np.ones((4, 32)), dtype="q4_0", device=Host(), buffer_type=Backwards())
+    assert ("stays in CPU memory (FAST is full)" in caplog.text) == (free == 0)

@@ -10,6 +10,7 @@ from ._contract.device import Device
 from ._contract.op import Slot
 from ._dtypes import DType, DTypeLike, Shape, as_bytes, as_values, dtype_for, stored_bytes
 from ._errors import ShapeError, UnsupportedError
+from ._report import warn
 from ._scheduler.executor import allocate
 from ._tensor import Tensor, from_slot
 from ._views import checked_shape
@@ -88,8 +89,10 @@ def _allocate(
             "leave out the buffer type"
         )
     if memory is None and layout is not None:
-        size = layout.tensor_size(dtype, shape)
-        memory = next((m for m in memories_for(home) if m.capacity()[0] >= size), None)
+        size, preferred = layout.tensor_size(dtype, shape), memories_for(home)
+        memory = next((m for m in preferred if m.capacity()[0] >= size), home.memory)
+        if preferred and memory is not preferred[0]:
+            warn(f"a {dtype} tensor {shape} stays in {memory} memory ({preferred[0]} is full)")
     slot = Slot(dtype, shape, memory or home.memory, layout)
     slot.buffer = allocate(slot.memory, slot.size)
     return slot, home
