@@ -16,7 +16,7 @@
 #define NUMA_CALL(name, ...) ENOSYS
 #endif
 
-enum { MAX_NODES = 1024, STRIPE = 2 << 20, MAX_PAGES = STRIPE / 4096 };
+enum { MAX_NODES = 1024, STRIPE = 2 << 20, MAX_PAGES = STRIPE / 4096, MOST_ATTEMPTS = 8 };
 enum { MPOL_DEFAULT = 0, MPOL_PREFERRED = 1, MPOL_MF_MOVE = 2 };
 
 typedef struct {
@@ -110,8 +110,20 @@ static void touch(const Stripe *stripe, char value) {
     for (size_t i = 0; i < stripe->count; i++) *(volatile char *)stripe->pages[i] = value;
 }
 
+/* A page that the kernel is moving, as when it compacts memory, is on no node. A write waits for
+   the move to end, and this one changes nothing. */
 static int locate(Stripe *stripe) {
-    return NUMA_CALL(move_pages, 0L, stripe->count, stripe->pages, NULL, stripe->nodes, 0L);
+    for (int attempt = 1;; attempt++) {
+        const int error =
+            NUMA_CALL(move_pages, 0L, stripe->count, stripe->pages, NULL, stripe->nodes, 0L);
+        bool settled = true;
+        for (size_t i = 0; !error && i < stripe->count; i++) {
+            if (stripe->nodes[i] >= 0) continue;
+            __atomic_fetch_or((volatile char *)stripe->pages[i], 0, __ATOMIC_RELAXED);
+            settled = false;
+        }
+        if (settled || attempt == MOST_ATTEMPTS) return error;
+    }
 }
 
 /* A preferred node that is full of cached files passes new pages on to its neighbour. Moving them

@@ -1,7 +1,9 @@
 """CPU_HBM on an ordinary machine, with a node named by hand."""
 
+import ctypes
 import gc
 import json
+import mmap
 import os
 import signal
 import sys
@@ -64,6 +66,14 @@ def test_impossible_sizes_raise_and_leave_the_memory_usable(memory, size):
     with pytest.raises(gg.OutOfMemoryError if size > 0 else gg.ArgumentError, match="CPU_HBM"):
         memory.allocate(size)
     assert memory.allocate(64).size == 64
+
+
+@pytest.mark.skipif(bool(_native.numa_refusal()), reason="the NUMA calls are blocked")
+def test_a_page_that_is_on_no_node_for_the_moment_is_still_counted(memory):
+    buffer = memory.allocate(MIB)
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(buffer.address), mmap.PAGESIZE, mmap.MADV_DONTNEED)
+    assert buffer.bytes_per_node() == {NODE: MIB}
+    assert not buffer.host_bytes().any()
 
 
 def test_a_view_outlives_its_buffer_which_is_released_once(memory, released):
