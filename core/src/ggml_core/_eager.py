@@ -39,14 +39,19 @@ graph = ForkSafeLock()
 """Guards every node that is not part of a trace."""
 _backends = Backends(BackendOptions())
 
+readers_added = 0
+"""While it stands still, a compiled call need not look for readers of what it writes."""
+
 
 def watch_sources(node: Node) -> None:
     """Record that the pending `node` needs what its inputs hold now."""
+    global readers_added
     with graph.lock:
         for source in node.sources:
             if source.readers is None:
                 source.readers = weakref.WeakSet()
             source.readers.add(node)
+        readers_added += 1
 
 
 def prepare_to_write(node: Node) -> None:

@@ -68,10 +68,12 @@ class Traced:
         self._outputs = [
             result._view.of(placer.slot(result._view.node)) for result in self._results
         ]
+        self._output_shapes = [output.shape for output in self._outputs]
         self._captured = {n for node in nodes for n in node.sources if n.slot} | {
             n for n in results if n.slot
         }
         self._written_captured = self._captured & placer.written
+        self._readers_seen = 0
         self.plan = Plan(
             placer.actions,
             stored={placer.slot(node) for node in self._captured},
@@ -110,9 +112,11 @@ class Traced:
                 self._host_inputs[at][...] = value
         for node, contents in self._trace.resets.items():
             self._placer.slot(node).write(contents)
-        for node in self._written_captured:
-            if node.readers:
-                _eager.prepare_to_write(node)
+        if (added := _eager.readers_added) != self._readers_seen:
+            for node in self._written_captured:
+                if node.readers:
+                    _eager.prepare_to_write(node)
+            self._readers_seen = added
 
         self.executable.run()
 
@@ -129,7 +133,7 @@ class Traced:
 
     def _checked_targets(self, out: Any) -> Sequence[Array]:
         targets = out if isinstance(out, tuple | list) else [out]
-        wanted = [output.shape for output in self._outputs]
+        wanted = self._output_shapes
         if [isinstance(target, np.ndarray) and target.shape for target in targets] != wanted:
             raise ShapeError(f"out must be one NumPy array per result, of shapes {wanted}")
         return targets

@@ -33,7 +33,7 @@ class Pool:
     def __init__(self, threads: int, cpus: frozenset[int] | None) -> None:
         self.threads = threads
         self._cpus = cpus
-        self._scratch = gg.HOST_MEMORY.allocate(0)
+        self._allocate_scratch(0)
         pool = executor.ggp_pool_new(threads)
         if not pool:
             raise gg.OutOfMemoryError(f"cpu: no memory for {threads} threads; ask for fewer")
@@ -41,7 +41,11 @@ class Pool:
 
     def reserve(self, scratch_size: int) -> None:
         if scratch_size > self._scratch.size:
-            self._scratch = gg.HOST_MEMORY.allocate(scratch_size)
+            self._allocate_scratch(scratch_size)
+
+    def _allocate_scratch(self, size: int) -> None:
+        self._scratch: gg.Buffer = gg.HOST_MEMORY.allocate(size)
+        self._scratch_pointer = ffi.cast("void *", self._scratch.address)
 
     def run(self, program: Any) -> int:
         """Run a `ggp_program` from its start, and return its status."""
@@ -56,10 +60,10 @@ class Pool:
             os.sched_setaffinity(0, before)
 
     def _run_here(self, program: Any) -> int:
-        program.scratch = ffi.cast("void *", self._scratch.address)
+        program.scratch = self._scratch_pointer
         program.call = program.phase = program.chunk = 0
         # Python handles Ctrl-C only in the main thread, and only between native calls.
-        interruptible = threading.current_thread() is threading.main_thread()
+        interruptible = threading.get_ident() == threading.main_thread().ident
         patience = _BETWEEN_SIGNAL_CHECKS_NS if interruptible else _FOREVER_NS
         status = 0
         while not status and program.call < program.n_calls:

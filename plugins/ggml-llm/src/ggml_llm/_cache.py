@@ -26,6 +26,10 @@ class Text:
     """Its part of each cache tensor, while another text has the cache."""
     finished: bool = False
 
+    def __post_init__(self) -> None:
+        # Made once, since a decoding step leaves Python's code out of the caches.
+        self.flat_logits = self.logits.ravel()
+
     def append(self, batch: Sequence[int]) -> None:
         self.tokens += batch
         self.batch_ends.append(len(self.tokens))
@@ -69,7 +73,7 @@ class Cache:
             size = largest_batch(self.decoder.context - len(text.tokens))
             self._run(text, tokens[:size], text.logits)
             tokens = tokens[size:]
-        return text.logits.ravel()
+        return text.flat_logits
 
     def score(self, text: Text, tokens: Sequence[int]) -> Iterator[Logits]:
         """Append tokens that fit the context, and yield the logits of all, batch by batch."""

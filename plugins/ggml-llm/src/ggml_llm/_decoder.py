@@ -1,5 +1,6 @@
 """The compiled graph, run on one batch of tokens at a time."""
 
+import struct
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
@@ -67,11 +68,12 @@ class Decoder:
         """
         size = BATCH_SIZES[bisect_left(BATCH_SIZES, len(tokens))]
         # Padding is run as tokens. No real one sees it, and later ones overwrite its cache rows.
-        self._tokens[:size] = [*tokens, *[0] * (size - len(tokens))]
-        last = None if out is None else len(tokens) - 1
-        if out is None:
-            out = np.empty((size, self.vocabulary), np.float32)
-        self.step(*self._inputs(size, past, last), out=out)
+        struct.pack_into(f"{size}i", self._tokens, 0, *tokens, *[0] * (size - len(tokens)))
+        if out is not None:
+            self.step(*self._inputs(size, past, len(tokens) - 1), out=out)
+            return out
+        out = np.empty((size, self.vocabulary), np.float32)
+        self.step(*self._inputs(size, past, None), out=out)
         return out[: len(tokens)]
 
     def explain(self, size: int) -> gg.Report:
