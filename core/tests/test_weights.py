@@ -1,3 +1,6 @@
+import mmap
+from pathlib import Path
+
 import numpy as np
 import pytest
 from support.card import Card
@@ -159,3 +162,14 @@ def test_a_packed_tensor_says_when_it_misses_the_faster_memory(free, monkeypatch
     monkeypatch.setattr("ggml_core._create.memories_for", lambda device: [Fast(free)])
     gg.tensor(np.ones((4, 32)), dtype="q4_0", device=Host(), buffer_type=Backwards())
     assert ("stays in CPU memory (FAST is full)" in caplog.text) == (free == 0)
+
+
+def test_a_cache_takes_memory_only_where_it_is_written():
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    caches = [gg.Weight(f"k{n}", F32, (1 << 14, 32)) for n in range(32)]
+    tensors, before = gg.place(caches, devices=[Host()]).load({}), resident()
+    for tensor in tensors.values():
+        tensor.write(bytes([1]) * 128)
+    assert resident() - before < 8 << 20

@@ -98,8 +98,10 @@ class WeightPlan(Rows[Placement]):
 
         # The largest go first: source and copy coexist, and early on there is room for that.
         copied = sorted(slots.keys() - mapped, key=lambda name: (-slots[name].nbytes, name))
+        empty = {n for n, slot in slots.items() if n not in sources and slot.memory is HOST_MEMORY}
         try:
-            self._allocate([slot for name, slot in slots.items() if name not in mapped])
+            self._allocate([s for n, s in slots.items() if n not in mapped and n not in empty])
+            self._allocate([s for n, s in slots.items() if n in empty], sparse=True)
             _in_parallel(fill, copied)
         except BaseException:
             self.free()
@@ -129,7 +131,7 @@ class WeightPlan(Rows[Placement]):
         rows = [(count, format_bytes(sizes[key]), *key) for key, count in counts.items()]
         return format_table(("TENSORS", "SIZE", "TYPE", "DEVICE", "BUFFER TYPE", "REASON"), rows)
 
-    def _allocate(self, slots: Sequence[Slot]) -> None:
+    def _allocate(self, slots: Sequence[Slot], sparse: bool = False) -> None:
         """As few buffers as the memories' largest sizes allow."""
         for memory in dict.fromkeys(slot.memory for slot in slots):
             batches: list[list[Slot]] = []
@@ -141,7 +143,10 @@ class WeightPlan(Rows[Placement]):
                 batches[-1].append(slot)
                 slot.offset, end = end, align(end + slot.size, memory)
             for batch in batches:
-                buffer = allocate(memory, batch[-1].offset + batch[-1].size)
+                size = batch[-1].offset + batch[-1].size
+                buffer = (
+                    HOST_MEMORY.allocate(size, sparse=True) if sparse else allocate(memory, size)
+                )
                 self._buffers.append(buffer)
                 if not memory.zeroed:
                     buffer.clear()

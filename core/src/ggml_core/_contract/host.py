@@ -75,7 +75,8 @@ class HostMemory(Memory):
     description = "ordinary host memory"
     zeroed = True
 
-    def allocate(self, size: int) -> Buffer:
+    def allocate(self, size: int, *, sparse: bool = False) -> Buffer:
+        """`sparse` says that it fills slowly and at many places, which would waste huge pages."""
         if size < _HUGE_PAGE:
             return HostBuffer(self, _aligned(np.zeros(size + 64, np.uint8), size, 64))
         free, _ = self.capacity()
@@ -90,7 +91,7 @@ class HostMemory(Memory):
                 "use a smaller tensor, type or context"
             ) from None
         with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
-            pages.madvise(mmap.MADV_HUGEPAGE)
+            pages.madvise(mmap.MADV_NOHUGEPAGE if sparse else mmap.MADV_HUGEPAGE)
         return HostBuffer(self, _aligned(np.frombuffer(pages, np.uint8), size, _HUGE_PAGE))
 
     def capacity(self) -> tuple[int, int]:
