@@ -16,14 +16,13 @@ enum {
     VECTORS = PANEL_ROWS / LANES,
     TILE_TOKENS = 4,
     CACHE_LINE = 64,
-    PAGE = 4096,
     STREAMS = 4,               /* distant places of memory that a thread reads at once */
     SLAB_WEIGHTS = 16 << 10,   /* if each expands to a byte */
     EXPANDED_BYTES = 20 << 10, /* leaves room for activations in the first-level cache */
 };
 
 /* Whether one token's weights are prefetched in STREAMS. On Zen 4, the one AVX-512 core measured,
-   a single stream does better. */
+   the hardware's prefetcher does better, left alone with a single stream. */
 #ifdef GGP_AVX512
 #define READS_STREAMS false
 #else
@@ -93,15 +92,9 @@ ALWAYS_INLINE void prefetch_streams(const uintptr_t ahead[STREAMS], uint64_t don
     EACH (s, STREAMS) prefetch(ahead[s] + done / STREAMS, bytes / STREAMS);
 }
 
-/* Helps a single stream over a quantized block. One that is `used_in_order` asks for the next page,
-   into the second-level cache. Any other is touched in order, which the hardware can follow. */
-ALWAYS_INLINE void lead_stream(const uint8_t *block, int bytes, bool used_in_order) {
-    for (int i = 0; !READS_STREAMS && i < bytes; i += CACHE_LINE) {
-        if (used_in_order)
-            __builtin_prefetch((const void *)((uintptr_t)block + PAGE + i), 0, 2);
-        else
-            (void)*(const volatile uint8_t *)(block + i);
-    }
+/* The hardware's prefetcher follows one load that goes through the addresses in order. */
+ALWAYS_INLINE void touch(const volatile uint8_t *data, int bytes) {
+    for (int i = 0; i < bytes; i += CACHE_LINE) (void)data[i];
 }
 
 #endif

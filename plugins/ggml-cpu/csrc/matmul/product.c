@@ -120,7 +120,7 @@ static void start_streams(const panel *streams, int count) {
 
 /* Memory gives a core more when it is asked at several distant places than at one. So `count`
    panels take turns, and each turn prefetches a part of every panel's next slab. */
-static void multiply_streams(panel *streams, int count, panel_sums *sums, workspace *space) {
+ALWAYS_INLINE void multiply_streams(panel *streams, int count, panel_sums *sums, workspace *space) {
     for (bool more = true; more;) {
         uintptr_t ahead[STREAMS * STREAMS];
         for (int i = 0; i < count; i++) {
@@ -137,19 +137,9 @@ static void multiply_streams(panel *streams, int count, panel_sums *sums, worksp
     }
 }
 
-static void multiply_in_order(panel *panels, int count, panel_sums *sums, workspace *space) {
-    for (int i = 0; i < count; i++) {
-        while (panels[i].k_left) {
-            slab next = take_slab(&panels[i], space);
-            panels[i].matrix->format->gemv(next.weights, next.k, next.x, &sums[i], NULL);
-        }
-    }
-}
-
-static void multiply_one_token(const plan *p, range units, workspace *space) {
+static void multiply_in_streams(const plan *p, range units, workspace *space) {
     int64_t length = units.end - units.begin; /* the rows of a plain panel are streams enough */
-    if (READS_STREAMS && p->matrices->packed_rows)
-        length = ceil_div(length, STREAMS / p->unit_panels);
+    if (p->matrices->packed_rows) length = ceil_div(length, STREAMS / p->unit_panels);
     for (int64_t first = units.begin; first < units.begin + length; first++) {
         panel streams[STREAMS];
         panel_sums sums[STREAMS];
@@ -157,11 +147,32 @@ static void multiply_one_token(const plan *p, range units, workspace *space) {
         int count = 0;
         for (int64_t unit = first; unit < units.end; unit += length, count += p->unit_panels)
             find_panels(p, unit, streams + count);
-        if (READS_STREAMS && first == units.begin) start_streams(streams, count);
-        (READS_STREAMS ? multiply_streams : multiply_in_order)(streams, count, sums, space);
+        if (first == units.begin) start_streams(streams, count);
+        multiply_streams(streams, count, sums, space);
         for (int i = 0; i < count; i += p->unit_panels) {
             destination to = destination_of(&streams[i], p->unit_panels);
             store(&to, 0, &sums[i], p->unit_panels == 2 ? &sums[i + 1] : NULL);
+        }
+    }
+}
+
+/* One token as a single stream. So the gates of many units go before their ups. */
+static void multiply_in_order(const plan *p, range units, workspace *space) {
+    for (; units.begin < units.end; units.begin += BLOCK_TOKENS) {
+        for (int i = 0; i < p->unit_panels; i++) {
+            for (int64_t n = 0; n < min64(BLOCK_TOKENS, units.end - units.begin); n++) {
+                panel unit[2];
+                find_panels(p, units.begin + n, unit);
+                panel_sums *sums = &space->sums[i][n];
+                *sums = (panel_sums){0};
+                while (unit[i].k_left) {
+                    slab next = take_slab(&unit[i], space);
+                    unit[i].matrix->format->gemv(next.weights, next.k, next.x, sums, NULL);
+                }
+                if (i + 1 < p->unit_panels) continue;
+                destination to = destination_of(unit, p->unit_panels);
+                store(&to, 0, &space->sums[0][n], i ? sums : NULL);
+            }
         }
     }
 }
@@ -203,7 +214,7 @@ static ggp_status multiply_units(const ggp_args *args, int64_t chunk) {
     int64_t chunks = unit_chunks(&p);
     range units = {p.units * chunk / chunks, p.units * (chunk + 1) / chunks};
     if (p.tokens == 1)
-        multiply_one_token(&p, units, args->thread_scratch);
+        (READS_STREAMS ? multiply_in_streams : multiply_in_order)(&p, units, args->thread_scratch);
     else
         for (int64_t i = units.begin; i < units.end; i++)
             multiply_block(&p, i, args->thread_scratch);

@@ -83,7 +83,7 @@ ALWAYS_INLINE void gemv(block_type t, const uint8_t *panel, int64_t k, const uin
     vf sum[VECTORS];
     EACH (v, VECTORS) sum[v] = sums->rows[v];
     for (uint64_t done = 0; k > 0; k -= t.size, done += PANEL_ROWS * t.bytes) {
-        lead_stream(panel + done, PANEL_ROWS * t.bytes, groups == 1);
+        if (!READS_STREAMS && groups > 1) touch(panel + done, PANEL_ROWS * t.bytes);
         EACH_LONG (g, groups) {
             prefetch_streams(ahead, done + g * group_bytes, group_bytes);
             const uint8_t *codes = opaque(panel + done);
