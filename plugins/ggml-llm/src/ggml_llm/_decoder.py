@@ -68,7 +68,7 @@ class Decoder:
         """
         size = BATCH_SIZES[bisect_left(BATCH_SIZES, len(tokens))]
         # Padding is run as tokens. No real one sees it, and later ones overwrite its cache rows.
-        struct.pack_into(f"{size}i", self._tokens, 0, *tokens, *[0] * (size - len(tokens)))
+        struct.pack_into(f"{size}i", self._tokens.data, 0, *tokens, *[0] * (size - len(tokens)))
         if out is not None:
             self.step(*self._inputs(size, past, len(tokens) - 1), out=out)
             return out
