@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
-from support.models import SOURCE_VERSION, llama_cpp_source
-from support.system import apt_install, cached, run
+from support.models import SOURCE_VERSION, build_llama_cpp
+from support.system import cached
 
 from .files import Test, path_of
 
 Command: TypeAlias = list[str]
-PEER_TOOLS = ("llama-bench", "llama-completion", "llama-perplexity")
+PEER_TOOLS = ("bench", "completion", "perplexity")
 
 
 @dataclass(frozen=True)
@@ -82,12 +82,7 @@ def _build_peer() -> Path:
 
     def build(folder: Path) -> None:
         say("building llama.cpp, which takes some minutes, once")
-        apt_install("cmake", "g++")
-        left_out = ("OPENSSL", "BUILD_SERVER", "BUILD_APP", "BUILD_TESTS", "BUILD_EXAMPLES")
-        options = ["-DCMAKE_BUILD_TYPE=Release", *(f"-DLLAMA_{name}=OFF" for name in left_out)]
-        run(["cmake", "-S", llama_cpp_source(), "-B", folder, "-DGGML_NATIVE=ON", *options])
-        jobs = len(os.sched_getaffinity(0))
-        run(["cmake", "--build", folder, "-j", jobs, "--target", *PEER_TOOLS])
+        build_llama_cpp(folder, PEER_TOOLS, native=True)
 
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ggml-plugins")
     return Path(cached(home / f"llama.cpp-native-{SOURCE_VERSION}", build), "bin")

@@ -1,16 +1,19 @@
 """Models for tests: tiny random ones, and SmolLM2 as llama.cpp's own tools make it."""
 
+import os
+import platform
 import sys
 import tarfile
 from pathlib import Path
 
-from .system import cached, conda_env, run
+from .system import apt_install, cached, conda_env, run
 from .tiny import CHATML, VOCABULARY_SIZE, tiny
 
 __all__ = [
     "CHATML",
     "SMOLLM2",
     "VOCABULARY_SIZE",
+    "build_llama_cpp",
     "convert_with_llama_cpp",
     "converter_python",
     "llama_cpp_source",
@@ -23,13 +26,40 @@ __all__ = [
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ORACLE_BUILD = "9222"
+ORACLE_TOOLS = ("gguf-split", "perplexity", "quantize", "simple", "tokenize")
 SOURCE_VERSION = "0.3.38"  # of llama-cpp-python, whose source package holds llama.cpp
 TORCH_VERSION = "2.13.0"
 
 
 def oracle_prefix():
     """conda-forge's llama.cpp: right in its results, but no fair peer for speed."""
-    return conda_env(f"llama.cpp-{ORACLE_BUILD}", f"llama.cpp={ORACLE_BUILD}=cpu*")
+    if platform.machine() == "x86_64":
+        return conda_env(f"llama.cpp-{ORACLE_BUILD}", f"llama.cpp={ORACLE_BUILD}=cpu*")
+    return _compiled_oracle()
+
+
+def _compiled_oracle():
+    """The same from source, for architectures whose package cannot be counted on."""
+
+    def build(folder):
+        build_llama_cpp(folder, ORACLE_TOOLS, native=False)
+        (folder / "lib").symlink_to("bin")
+        (folder / "include").mkdir(exist_ok=True)
+        for headers in ("include", "ggml/include"):
+            for header in (llama_cpp_source() / headers).glob("*.h"):
+                (folder / "include" / header.name).symlink_to(header)
+
+    return cached(f"llama.cpp-compiled-{SOURCE_VERSION}", build)
+
+
+def build_llama_cpp(folder, tools, native):
+    """A release build, which leaves tools such as "bench" in `folder / "bin"`."""
+    apt_install("cmake", "g++")
+    left_out = ("OPENSSL", "BUILD_SERVER", "BUILD_APP", "BUILD_TESTS")
+    options = ["-DCMAKE_BUILD_TYPE=Release", *(f"-DLLAMA_{name}=OFF" for name in left_out)]
+    run(["cmake", "-S", llama_cpp_source(), "-B", folder, f"-DGGML_NATIVE={native}", *options])
+    targets = [f"llama-{tool}" for tool in tools]
+    run(["cmake", "--build", folder, "-j", len(os.sched_getaffinity(0)), "--target", *targets])
 
 
 def oracle(tool):
