@@ -179,11 +179,11 @@ class OneByOne:
 
 
 def calls_of(graph, x):
-    """The kernel calls that `graph` becomes, having checked that they give the unfused bits."""
+    """The kernel calls that `graph` becomes, by name, having checked for the unfused bits."""
     step = gg.compile(lambda x: graph(ops, x), profile=True)
     for got, want in zip(step(x), graph(OneByOne(), gg.tensor(x)), strict=True):
         np.testing.assert_array_equal(got.numpy(), want.numpy())
-    return [timing.op for timing in step.timings()]
+    return sorted(timing.op for timing in step.timings())  # their own order is by time taken
 
 
 @pytest.mark.parametrize("tokens", [1, 6, 261])
@@ -216,8 +216,8 @@ class TestFusion:
             return (ops.add(*[ops.mul_mat(down, hidden), x][::order]),)
 
         assert calls_of(graph, floats(rng, tokens, 96)) == [
-            "rms_norm+mul+mul_mat+mul_mat+swiglu",
             "mul_mat+add",
+            "rms_norm+mul+mul_mat+mul_mat+swiglu",
         ]
 
 
