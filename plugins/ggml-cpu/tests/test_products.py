@@ -138,9 +138,10 @@ def test_views_of_weights_and_activations(rng):
 
 
 @pytest.mark.parametrize("tokens", [1, 300])
-def test_results_depend_on_neither_threads_nor_layout(rng, tokens):
-    packed, _ = weights(rng, "q4_0", (1000, 512))
-    plain = gg.from_bytes(packed.tobytes(), dtype="q4_0", shape=packed.shape)
+@pytest.mark.parametrize("dtype", ["q4_0", "q6_k", "f16"])
+def test_results_depend_on_neither_threads_nor_layout(rng, dtype, tokens):
+    packed, _ = weights(rng, dtype, (1000, 512))
+    plain = gg.from_bytes(packed.tobytes(), dtype=dtype, shape=packed.shape)
     x = floats(rng, tokens, 512)
     results = {
         gg.compile(lambda x, w=w: ops.mul_mat(w, x), threads=threads)(x).tobytes()
@@ -148,6 +149,24 @@ def test_results_depend_on_neither_threads_nor_layout(rng, tokens):
         for threads in (1, 2, 3, 16)
     }
     assert len(results) == 1
+
+
+@pytest.mark.parametrize("dtype", [each for each in TYPES if gg.dtype(each).is_quantized])
+def test_a_token_alone_gets_the_bits_that_it_gets_among_others(rng, dtype):
+    w, _ = weights(rng, dtype, (100, 1280))
+    x = floats(rng, 5, 1280)
+    np.testing.assert_array_equal(product(w, x[3:4]).numpy(), product(w, x).numpy()[3:4])
+
+
+@pytest.mark.parametrize("up_type", BUFFER_TYPES)
+@pytest.mark.parametrize("gate_type", BUFFER_TYPES)
+def test_one_token_through_many_short_gated_rows(rng, gate_type, up_type):
+    (gate, gates), (up, ups) = (weights(rng, "f32", (9001, 8), t) for t in (gate_type, up_type))
+    x, bias = floats(rng, 1, 8), floats(rng, 9001)
+    added = gg.tensor(bias)
+    step = gg.compile(lambda x: ops.swiglu(x @ gate.T, x @ up.T + added), threads=1)
+    before = x @ gates.T
+    assert error(step(x), before / (1 + np.exp(-before)) * (x @ ups.T + bias)) < 1e-6
 
 
 @pytest.mark.parametrize("dtype", TYPES)

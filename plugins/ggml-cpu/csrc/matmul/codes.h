@@ -48,6 +48,35 @@ ALWAYS_INLINE vu fields_at(block_rows b, int position, int run, int width, int i
                    i / run % per_byte * width, to);
 }
 
+/* Such a list with one field for each weight of a block. It gives the codes' bits from `to` up. */
+typedef struct {
+    int position, run, width, to;
+} plane;
+
+/* The K types have one or two planes, next to each other and in this order. Others have no width.
+ */
+ALWAYS_INLINE plane plane_of(block_type t, int which) {
+    const plane none = {0};
+    switch (t.type) {
+    case GGP_Q2_K:
+        return which ? none : (plane){AT(q2_k, codes), 32, 2, 0};
+    case GGP_Q3_K:
+        return which ? (plane){AT(q3_k, codes), 32, 2, 0} : (plane){AT(q3_k, high), 32, 1, 2};
+    case GGP_Q4_K:
+        return which ? none : (plane){AT(q4_k, codes), 32, 4, 0};
+    case GGP_Q5_K:
+        return which ? (plane){AT(q5_k, codes), 32, 4, 0} : (plane){AT(q5_k, high), 32, 1, 4};
+    case GGP_Q6_K:
+        return which ? (plane){AT(q6_k, high), 32, 2, 4} : (plane){AT(q6_k, codes), 64, 4, 0};
+    default:
+        return none;
+    }
+}
+
+ALWAYS_INLINE vu plane_bits(plane p, block_rows b, int i) {
+    return p.width ? fields_at(b, p.position, p.run, p.width, i, p.to) : broadcast(0);
+}
+
 /* The codes of weights i to i + 3, a byte each. */
 ALWAYS_INLINE vu codes_of(block_type t, block_rows b, int i) {
     switch (t.type) {
@@ -63,25 +92,14 @@ ALWAYS_INLINE vu codes_of(block_type t, block_rows b, int i) {
                spread_bits(word_at(b, AT(q5_1, high)), i / 4);
     case GGP_Q8_0:
         return word_at(b, AT(q8_0, codes) + i);
-    case GGP_Q2_K:
-        return fields_at(b, AT(q2_k, codes), 32, 2, i, 0);
-    case GGP_Q3_K:
-        return fields_at(b, AT(q3_k, codes), 32, 2, i, 0) |
-               fields_at(b, AT(q3_k, high), 32, 1, i, 2);
-    case GGP_Q4_K:
-        return fields_at(b, AT(q4_k, codes), 32, 4, i, 0);
-    case GGP_Q5_K:
-        return fields_at(b, AT(q5_k, codes), 32, 4, i, 0) |
-               fields_at(b, AT(q5_k, high), 32, 1, i, 4);
-    case GGP_Q6_K:
-        return fields_at(b, AT(q6_k, codes), 64, 4, i, 0) |
-               fields_at(b, AT(q6_k, high), 32, 2, i, 4);
     case GGP_IQ4_NL:
         return look_up(IQ4_VALUES, fields_at(b, AT(iq4_nl, codes), 16, 4, i, 0));
     case GGP_IQ4_XS:
         return look_up(IQ4_VALUES, fields_at(b, AT(iq4_xs, codes), 16, 4, i, 0));
-    default:
+    case GGP_MXFP4:
         return look_up(MXFP4_VALUES, fields_at(b, AT(mxfp4, codes), 16, 4, i, 0));
+    default:
+        return plane_bits(plane_of(t, 0), b, i) | plane_bits(plane_of(t, 1), b, i);
     }
 }
 

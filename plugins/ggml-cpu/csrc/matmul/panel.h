@@ -22,7 +22,7 @@ enum {
 };
 
 /* Whether one token's weights are prefetched in STREAMS. On Zen 4, the one AVX-512 core measured,
-   the hardware's prefetcher does better, left alone with a single stream. */
+   the hardware's prefetcher does better with a single stream. */
 #ifdef GGP_AVX512
 #define READS_STREAMS false
 #else
@@ -92,9 +92,14 @@ ALWAYS_INLINE void prefetch_streams(const uintptr_t ahead[STREAMS], uint64_t don
     EACH (s, STREAMS) prefetch(ahead[s] + done / STREAMS, bytes / STREAMS);
 }
 
+/* One line now and then, far ahead of a single stream, helps it along. Every line would slow it. */
+ALWAYS_INLINE void scout(const uint8_t *data) {
+    __builtin_prefetch((const void *)((uintptr_t)data + (12 << 10)), 0, 2);
+}
+
 /* The hardware's prefetcher follows one load that goes through the addresses in order. */
 ALWAYS_INLINE void touch(const volatile uint8_t *data, int bytes) {
-    for (int i = 0; i < bytes; i += CACHE_LINE) (void)data[i];
+    EACH_ROLLED (i, bytes / CACHE_LINE) (void)data[i * CACHE_LINE];
 }
 
 #endif

@@ -4,11 +4,9 @@
 
 /* Work counts weights, times tiles of tokens. */
 enum {
-    LEAST_WORK = 1 << 15, /* for a chunk: about a microsecond */
-    /* For one token, a chunk's streams need this much to get up to speed. A single stream goes on
-       into the next chunk, and smaller chunks let a fast thread help a slow one. */
-    STREAM_WORK = READS_STREAMS ? 1 << 20 : 1 << 19,
-    MOST_WORK = 1 << 28, /* some 20 ms, so that a long product can be interrupted */
+    LEAST_WORK = 1 << 15,  /* for a chunk: about a microsecond */
+    STREAM_WORK = 1 << 20, /* for one token, a chunk's streams need this much to get up to speed */
+    MOST_WORK = 1 << 28,   /* some 20 ms, so that a long product can be interrupted */
     CHUNKS_PER_THREAD = 32,
 };
 

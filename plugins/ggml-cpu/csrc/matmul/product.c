@@ -156,24 +156,39 @@ static void multiply_in_streams(const plan *p, range units, workspace *space) {
     }
 }
 
+/* `count` neighbouring panels. Any other work between packed ones slows the prefetcher down. */
+static void multiply_panels(panel *from, int64_t count, panel_sums *sums, workspace *space) {
+    const matrix *m = from->matrix;
+    memset(sums, 0, (size_t)count * sizeof *sums);
+    if (from->packed) {
+        for (int64_t n = 0; n < count; n++)
+            m->format->gemv(from->data + n * PANEL_ROWS * m->stride, m->k, from->x, sums + n, NULL);
+        return;
+    }
+    while (from->k_left) {
+        slab next = take_slab(from, space);
+        m->format->gemv(next.weights, next.k, next.x, sums, NULL);
+    }
+}
+
 /* One token as a single stream. So the gates of many units go before their ups. */
 static void multiply_in_order(const plan *p, range units, workspace *space) {
-    for (; units.begin < units.end; units.begin += BLOCK_TOKENS) {
+    for (int64_t count; units.begin < units.end; units.begin += count) {
+        panel unit[2];
+        find_panels(p, units.begin, unit);
+        count = min64(BLOCK_TOKENS, units.end - units.begin);
         for (int i = 0; i < p->unit_panels; i++) {
-            for (int64_t n = 0; n < min64(BLOCK_TOKENS, units.end - units.begin); n++) {
-                panel unit[2];
-                find_panels(p, units.begin + n, unit);
-                panel_sums *sums = &space->sums[i][n];
-                *sums = (panel_sums){0};
-                while (unit[i].k_left) {
-                    slab next = take_slab(&unit[i], space);
-                    unit[i].matrix->format->gemv(next.weights, next.k, next.x, sums, NULL);
-                }
-                if (i + 1 < p->unit_panels) continue;
-                destination to = destination_of(unit, p->unit_panels);
-                store(&to, 0, &space->sums[0][n], i ? sums : NULL);
-            }
+            int64_t packed_panels = (unit[i].matrix->packed_rows - unit[i].first_row) / PANEL_ROWS;
+            count = min64(count, max64(packed_panels, 1));
         }
+        for (int i = 0; i < p->unit_panels; i++)
+            multiply_panels(&unit[i], count, space->sums[i], space);
+
+        /* The units are stored like the tokens of one, but side by side. */
+        destination to = destination_of(unit, p->unit_panels);
+        to.output_stride = to.addend_stride[0] = to.addend_stride[1] = PANEL_ROWS;
+        for (int64_t n = 0; n < count; n++)
+            store(&to, n, &space->sums[0][n], p->unit_panels == 2 ? &space->sums[1][n] : NULL);
     }
 }
 

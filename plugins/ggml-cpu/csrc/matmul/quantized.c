@@ -4,6 +4,8 @@
 /* The words of a record: one token's activations for one group, as x = SCALE * code. */
 enum { SCALE, SUM, BIAS, CODES };
 
+enum { MOST_GROUPS = 16 }; /* of a block */
+
 ALWAYS_INLINE bool is_wide(block_type t) {
     return t.full && WIDENS_FULL_BYTES;
 }
@@ -76,17 +78,16 @@ ALWAYS_INLINE const uint8_t *opaque(const uint8_t *pointer) {
     return pointer;
 }
 
-ALWAYS_INLINE void gemv(block_type t, const uint8_t *panel, int64_t k, const uint32_t *x,
-                        panel_sums *sums, const uintptr_t ahead[STREAMS]) {
+ALWAYS_INLINE void gemv_by_groups(block_type t, const uint8_t *panel, int64_t k, const uint32_t *x,
+                                  vf sum[VECTORS], const uintptr_t ahead[STREAMS]) {
     const int steps = steps_of(t), groups = t.size / t.group;
     const int group_bytes = PANEL_ROWS * t.bytes / groups;
-    vf sum[VECTORS];
-    EACH (v, VECTORS) sum[v] = sums->rows[v];
     for (uint64_t done = 0; k > 0; k -= t.size, done += PANEL_ROWS * t.bytes) {
         if (!READS_STREAMS && groups > 1) touch(panel + done, PANEL_ROWS * t.bytes);
         EACH_LONG (g, groups) {
             prefetch_streams(ahead, done + g * group_bytes, group_bytes);
             const uint8_t *codes = opaque(panel + done);
+            if (!READS_STREAMS) scout(codes);
             vu dot[VECTORS];
             EACH (v, VECTORS) dot[v] = dot_start(t, x);
             EACH_LONG (i, steps) {
@@ -103,6 +104,60 @@ ALWAYS_INLINE void gemv(block_type t, const uint8_t *panel, int64_t k, const uin
             x += CODES + steps;
         }
     }
+}
+
+/* Adds a plane's part to each group's dot product. A word serves all of its groups at once. */
+ALWAYS_INLINE void add_plane(block_type t, plane p, const uint8_t *block, const uint32_t *x,
+                             vu dots[][VECTORS]) {
+    const int steps = steps_of(t), fields = 8 / p.width, apart = p.run / t.group;
+    EACH (n, t.size / t.group / fields) {
+        EACH_ROLLED (s, steps) {
+            EACH (v, VECTORS) {
+                EACH (f, fields) {
+                    int g = (n / apart * fields + f) * apart + n % apart;
+                    vu w = plane_bits(p, (block_rows){block + 4 * s * PANEL_ROWS, v}, g * t.group);
+                    dots[g][v] = dot_step(dots[g][v], w,
+                                          broadcast(x[g * (CODES + steps) + CODES + s]), false);
+                }
+            }
+        }
+    }
+}
+
+/* The same sums, reading a K type's block from its first byte to its last in short loops. The
+   hardware's prefetcher loses a stream that skips ahead, and lags behind unrolled loads. */
+ALWAYS_INLINE void gemv_by_planes(block_type t, const uint8_t *block, int64_t k, const uint32_t *x,
+                                  vf sum[VECTORS]) {
+    const int groups = t.size / t.group, record = CODES + steps_of(t);
+    const plane first = plane_of(t, 0), second = plane_of(t, 1);
+    const int end = first.position + t.size / 8 * (first.width + second.width);
+    for (; k > 0; k -= t.size, block += PANEL_ROWS * t.bytes, x += groups * record) {
+        vu dots[MOST_GROUPS][VECTORS];
+        EACH (g, groups) {
+            EACH (v, VECTORS) dots[g][v] = dot_start(t, x + g * record);
+        }
+        touch(block, first.position * PANEL_ROWS);
+        add_plane(t, first, block, x, dots);
+        if (second.width) add_plane(t, second, block, x, dots);
+        touch(block + end * PANEL_ROWS, (t.bytes - end) * PANEL_ROWS);
+        EACH (g, groups) {
+            EACH (v, VECTORS) {
+                block_rows b = {block, v};
+                sum[v] = add_group(t, sum[v], dots[g][v], scale_of(t, b, g), offset_of(t, b, g),
+                                   x + g * record);
+            }
+        }
+    }
+}
+
+ALWAYS_INLINE void gemv(block_type t, const uint8_t *panel, int64_t k, const uint32_t *x,
+                        panel_sums *sums, const uintptr_t ahead[STREAMS]) {
+    vf sum[VECTORS];
+    EACH (v, VECTORS) sum[v] = sums->rows[v];
+    if (!READS_STREAMS && plane_of(t, 0).width)
+        gemv_by_planes(t, panel, k, x, sum);
+    else
+        gemv_by_groups(t, panel, k, x, sum, ahead);
     EACH (v, VECTORS) sums->rows[v] = sum[v];
 }
 

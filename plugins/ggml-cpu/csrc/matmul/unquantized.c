@@ -1,6 +1,8 @@
 /* Products with F32, F16 and BF16 weights. Activations stay F32, interleaved by token. */
 #include "panel.h"
 
+enum { SLAB = SLAB_WEIGHTS / PANEL_ROWS / sizeof(float) };
+
 ALWAYS_INLINE int per_word(int type) {
     return type == GGP_F32 ? 1 : 2;
 }
@@ -28,8 +30,8 @@ ALWAYS_INLINE vf load_in_order(int type, const uint8_t *source) {
 }
 
 /* The two halves of a word stay in neighbouring lanes until the end, which saves sorting them. */
-ALWAYS_INLINE void gemv(int type, const uint8_t *panel, int64_t k, const uint32_t *x,
-                        panel_sums *sums, const uintptr_t ahead[STREAMS]) {
+ALWAYS_INLINE void gemv_slab(int type, const uint8_t *panel, int64_t k, const uint32_t *x,
+                             panel_sums *sums, const uintptr_t ahead[STREAMS]) {
     typedef uint64_t pairs __attribute__((vector_size(sizeof(vf))));
     const int n = per_word(type), step = 4 * PANEL_ROWS;
     vf sum[2 * VECTORS] = {0};
@@ -42,6 +44,14 @@ ALWAYS_INLINE void gemv(int type, const uint8_t *panel, int64_t k, const uint32_
     const float *parts = (const float *)sum;
     for (int r = 0; r < PANEL_ROWS; r++)
         ((float *)sums)[r] += n == 1 ? parts[r] : parts[2 * r] + parts[2 * r + 1];
+}
+
+/* Plain rows come slab by slab, and packed ones must round as those do. */
+ALWAYS_INLINE void gemv(int type, const uint8_t *panel, int64_t k, const uint32_t *x,
+                        panel_sums *sums, const uintptr_t ahead[STREAMS]) {
+    for (int64_t i = 0; i < k; i += SLAB)
+        gemv_slab(type, panel + i / per_word(type) * 4 * PANEL_ROWS, min64(k - i, SLAB), x + i,
+                  sums, ahead);
 }
 
 ALWAYS_INLINE void expand(int type, const uint8_t *restrict panel, int64_t k, vu *restrict out) {
@@ -66,9 +76,9 @@ ALWAYS_INLINE void tile(int type, const vu *w, int64_t k, const uint32_t *x, pan
     }
 }
 
-DEFINE_PANEL_FORMAT(f32, GGP_F32, 1, 4, 0, 1, SLAB_WEIGHTS / PANEL_ROWS / 4)
-DEFINE_PANEL_FORMAT(f16, GGP_F16, 2, 4, 0, 2, SLAB_WEIGHTS / PANEL_ROWS / 4)
-DEFINE_PANEL_FORMAT(bf16, GGP_BF16, 2, 4, 0, 2, SLAB_WEIGHTS / PANEL_ROWS / 4)
+DEFINE_PANEL_FORMAT(f32, GGP_F32, 1, 4, 0, 1, SLAB)
+DEFINE_PANEL_FORMAT(f16, GGP_F16, 2, 4, 0, 2, SLAB)
+DEFINE_PANEL_FORMAT(bf16, GGP_BF16, 2, 4, 0, 2, SLAB)
 
 const panel_format *float_format(int64_t type) {
     return type == GGP_F32 ? &f32_format : type == GGP_F16 ? &f16_format : &bf16_format;
