@@ -379,6 +379,13 @@ def test_a_bad_command_is_explained(line, words, ggml):
     assert words in done.output
 
 
+@pytest.mark.parametrize("option", ["--seed", "--only"])
+def test_an_option_that_a_model_would_ignore_is_refused(option, ggml):
+    done = ggml(new_card(), f"ggml check card --model m.gguf {option} 1")
+    assert done.exit_code == 2
+    assert f"{option} does not apply to --model" in done.output
+
+
 def test_a_device_that_exits_has_failed():
     class Quitter(Card):
         def run(self, op):

@@ -21,8 +21,9 @@ def command(
 
     Exits with 1 if a check fails, or if the device claims no op.
     """
-    if model and only:
-        raise click.UsageError("--only does not apply to --model; leave one out")
+    if model and (only or seed):
+        option = "--only" if only else "--seed"
+        raise click.UsageError(f"{option} does not apply to --model; leave one out")
     if sys.__stderr__:
         faulthandler.enable(sys.__stderr__)  # so that a crash in native code says where it was
     if model:
