@@ -110,6 +110,13 @@ def test_a_small_memory_takes_what_is_read_most_per_byte():
     np.testing.assert_array_equal(plan.load({})["cache"].numpy(), 0)
 
 
+def test_a_memory_without_any_room_gets_to_say_why():
+    fast = Fast(0)
+    fast.description = "unusable: no driver"
+    with pytest.raises(gg.UnsupportedError, match=r"FAST has no room \(unusable: no driver\)"):
+        gg.place(layers(1), devices=["reference"], buffer_type=fast, strict=True)
+
+
 def test_plain_weights_are_used_in_place_and_packed_ones_are_copied():
     rng = np.random.default_rng(0)
     data = {str(kind): kind.encode(rng.standard_normal((4, 32))) for kind in (Q4_0, Q8_0)}

@@ -158,19 +158,23 @@ def _into_memories(placements: list[Placement], named: Memory | None) -> list[Pl
             return [named] if named is not device.memory else []
         return memories_for(device)
 
-    free: dict[Memory, int] = {}
+    @functools.cache
+    def room(memory: Memory) -> int:
+        return memory.capacity()[0]
+
+    taken: Counter[Memory] = Counter()
     for at, placed in sorted(enumerate(placements), key=lambda item: -worth(item[1])):
         for memory in preferred(placed.device):
-            if memory not in free:
-                free[memory] = memory.capacity()[0]
             moved = replace(placements[at], memory=memory)
-            if moved.size <= free[memory]:
-                free[memory] -= moved.size
+            if taken[memory] + moved.size <= room(memory):
+                taken[memory] += moved.size
                 placements[at] = moved
                 break
+            # A memory that cannot be used reports no room, and its description says why.
+            shortage = "is full" if room(memory) else f"has no room ({memory.description})"
             placements[at] = replace(
                 placed,
-                reason=f"{memory} is full; {placed.reason}",
+                reason=f"{memory} {shortage}; {placed.reason}",
                 fallback=placed.fallback or memory is named,
                 spilled=True,
             )
