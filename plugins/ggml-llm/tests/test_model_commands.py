@@ -51,7 +51,7 @@ def test_run_prints_only_the_text_and_one_line_of_status(path):
 
 def test_a_long_chat_forgets_its_oldest_turns_and_skips_what_cannot_fit(path):
     lines = ["hello"] * 3 + ["", "dog " * 200, "the world"]
-    result = ggml("run", path, "-n", 4, "-c", 64, "--temp", 0, input="\n".join(lines))
+    result = ggml("run", path, "-n", 4, "-c", 64, "--temp", 0, input="\n".join(lines), status=1)
     assert result.stderr.count("tokens/s |") == 4
     assert "forgot the oldest" in result.stderr
     assert "do not fit the context of 64" in result.stderr

@@ -81,6 +81,7 @@ def command(
     options |= {"max_tokens": None if predict < 0 else predict, "stop": stop}
     history = [] if system_prompt is None else [{"role": "system", "content": system_prompt}]
     typed = not given and is_terminal(sys.stdin)
+    skipped = False
 
     gc.freeze()  # or compiling would set off a search through all that was imported
     runtime = Runtime(model, replace(settings, context=context or None))
@@ -96,10 +97,13 @@ def command(
                 if given or not (typed or isinstance(error, ContextError)):
                     raise
                 click.echo(error, err=True)
+                skipped = True
                 continue
             reply = _print(generation, interruptible=typed)
             history += [{"role": "user", "content": text}, {"role": "assistant", "content": reply}]
             click.echo(_status(runtime, generation), err=True)
+    if skipped and not typed:
+        sys.exit(1)  # or a script would take the replies for one to each line
 
 
 def _lines(typed: bool) -> Iterator[str]:
