@@ -1,6 +1,5 @@
 """The compiled graph, run on one batch of tokens at a time."""
 
-import struct
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
@@ -55,7 +54,9 @@ class Decoder:
             threads=settings.threads,
             profile=settings.profile,
         )
-        self._tokens = np.zeros(BATCH_SIZES[-1], np.int32)
+        tokens = np.zeros(BATCH_SIZES[-1], np.int32)
+        # Made once, since a step leaves NumPy's code out of the caches.
+        self._token_ids, self._batches = tokens.data, {size: tokens[:size] for size in BATCH_SIZES}
         self._counts = np.arange(context + 1, dtype=np.int32)
         # Row p of the causal mask is p + 1 zeros and then -inf: each a window on one such run.
         ramp = np.repeat(np.array([0, -np.inf], np.float16), [context, context - 1])
@@ -68,7 +69,8 @@ class Decoder:
         """
         size = BATCH_SIZES[bisect_left(BATCH_SIZES, len(tokens))]
         # Padding is run as tokens. No real one sees it, and later ones overwrite its cache rows.
-        struct.pack_into(f"{size}i", self._tokens.data, 0, *tokens, *[0] * (size - len(tokens)))
+        for at in range(size):
+            self._token_ids[at] = tokens[at] if at < len(tokens) else 0
         if out is not None:
             self.step(*self._inputs(size, past, len(tokens) - 1), out=out)
             return out
@@ -85,4 +87,4 @@ class Decoder:
         counts, end = self._counts, past + size
         wanted = None if last is None or size == 1 else counts[last : last + 1]
         length = counts[end : end + 1]
-        return self._tokens[:size], counts[past:end], self._masks[past:end], length, wanted
+        return self._batches[size], counts[past:end], self._masks[past:end], length, wanted
