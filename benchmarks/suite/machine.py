@@ -47,13 +47,18 @@ def measure_limits(setup: Setup) -> dict[str, Any]:
         source, program = str(Path(__file__).with_name("limits.c")), f"{folder}/limits"
         execute(["cc", "-O2", "-march=native", "-pthread", source, "-o", program])
         sizes = [str(path.stat().st_size) for path in paths]
-        measured = json.loads(execute([program, str(setup.threads), *sizes]).stdout)
-    results = {"arithmetic": measured["arithmetic"]}
-    for file, path, bandwidth in zip(setup.files, paths, measured["bandwidth"], strict=True):
+        # One run takes seconds, and a shared machine can be slow for longer than that.
+        command = [program, str(setup.threads), *sizes]
+        runs = [json.loads(execute(command).stdout) for _ in range(3 * setup.rounds)]
+    kinds = runs[0]["arithmetic"]
+    arithmetic = {kind: max(run["arithmetic"][kind] for run in runs) for kind in kinds}
+    results = {"arithmetic": arithmetic}
+    for at, (file, path) in enumerate(zip(setup.files, paths, strict=True)):
+        bandwidth = max(run["bandwidth"][at] for run in runs)
         results[file] = {"bandwidth": bandwidth}
         with GgufFile(path) as model:
             for test in FILES[file].targets:
-                results[file][str(test)] = _limit(model, test, bandwidth, measured["arithmetic"])
+                results[file][str(test)] = _limit(model, test, bandwidth, arithmetic)
     return results
 
 
