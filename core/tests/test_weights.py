@@ -110,10 +110,12 @@ def test_a_small_memory_takes_what_is_read_most_per_byte():
     np.testing.assert_array_equal(plan.load({})["cache"].numpy(), 0)
 
 
-def test_a_memory_without_any_room_gets_to_say_why():
+def test_a_memory_without_any_room_gets_to_say_why(caplog):
     fast = Fast(0)
-    fast.description = "unusable: no driver"
-    with pytest.raises(gg.UnsupportedError, match=r"FAST has no room \(unusable: no driver\)"):
+    fast.description = "node 1; unusable: no driver"
+    gg.place(layers(1), devices=["reference"], buffer_type=fast).load({})
+    assert "(FAST has no room: node 1, unusable: no driver)" in caplog.text
+    with pytest.raises(gg.UnsupportedError, match="unusable: no driver"):
         gg.place(layers(1), devices=["reference"], buffer_type=fast, strict=True)
 
 

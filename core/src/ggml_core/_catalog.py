@@ -161,3 +161,10 @@ def _absent(what: str, name: str, present: Sequence[object]) -> UnavailableError
         f"no {what} is called {name!r}",
         f"choose from {', '.join(map(str, present))}, or install the plugin that has it",
     )
+
+
+def shortage(memory: Memory, room: int) -> str:
+    """Why a memory was passed over. One that is unusable has no room, and describes the cause."""
+    if room or not memory.description:
+        return f"{memory} is full"
+    return f"{memory} has no room: {memory.description.replace('; ', ', ')}"  # "; " ends a reason

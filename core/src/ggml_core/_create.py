@@ -5,7 +5,7 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from . import _dtypes
-from ._catalog import BufferTypeLike, DeviceLike, locate, memories_for
+from ._catalog import BufferTypeLike, DeviceLike, locate, memories_for, shortage
 from ._contract.device import Device
 from ._contract.op import Slot
 from ._dtypes import DType, DTypeLike, Shape, as_bytes, as_values, dtype_for, stored_bytes
@@ -92,7 +92,8 @@ def _allocate(
         size, preferred = layout.tensor_size(dtype, shape), memories_for(home)
         memory = next((m for m in preferred if m.capacity()[0] >= size), home.memory)
         if preferred and memory is not preferred[0]:
-            warn(f"a {dtype} tensor {shape} stays in {memory} memory ({preferred[0]} is full)")
+            reason = shortage(preferred[0], preferred[0].capacity()[0])
+            warn(f"a {dtype} tensor {shape} stays in {memory} memory ({reason})")
     slot = Slot(dtype, shape, memory or home.memory, layout)
     slot.buffer = allocate(slot.memory, slot.size)
     return slot, home

@@ -12,6 +12,7 @@ from ._catalog import (
     buffer_types,
     locate,
     memories_for,
+    shortage,
 )
 from ._contract.device import Device
 from ._contract.memory import Layout, Memory
@@ -170,11 +171,9 @@ def _into_memories(placements: list[Placement], named: Memory | None) -> list[Pl
                 taken[memory] += moved.size
                 placements[at] = moved
                 break
-            # A memory that cannot be used reports no room, and its description says why.
-            shortage = "is full" if room(memory) else f"has no room ({memory.description})"
             placements[at] = replace(
                 placed,
-                reason=f"{memory} {shortage}; {placed.reason}",
+                reason=f"{shortage(memory, room(memory))}; {placed.reason}",
                 fallback=placed.fallback or memory is named,
                 spilled=True,
             )
