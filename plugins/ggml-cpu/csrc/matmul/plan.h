@@ -28,7 +28,7 @@ typedef struct {
     const panel_format *format;
     int64_t panels, packed_rows, row_bytes, stride;
     int64_t k;                            /* rounded up to whole blocks */
-    int64_t slab, slab_bytes, slab_words; /* one kernel call's weights, of a row, and activations */
+    int64_t slab, slab_bytes, slab_words; /* a slab's weights and bytes per row, and activations */
     int64_t prepared, tile_words;         /* its activations in the scratch */
     bool prepares;                        /* no earlier matrix has its type */
 } matrix;

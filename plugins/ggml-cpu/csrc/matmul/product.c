@@ -39,7 +39,7 @@ static ggp_status prepare_tiles(const ggp_args *args, int64_t chunk) {
     return GGP_OK;
 }
 
-/* The columns that one call of a kernel takes. */
+/* As many columns of a panel as are packed, expanded or prefetched at a time. */
 typedef struct {
     const uint8_t *weights;
     const uint32_t *x;
