@@ -17,7 +17,7 @@ class Environment:
         run([sys.executable, "-m", "venv", folder / "venv"])
         self.variables = {
             "PATH": f"{self.bin}{os.pathsep}{os.environ['PATH']}",
-            "PIP_CONSTRAINT": str(ROOT / "constraints.txt"),
+            "PIP_CONSTRAINT": (ROOT / "constraints.txt").as_uri(),  # pip splits a path at spaces
         }
         if layered:
             (packages,) = (folder / "venv" / "lib").glob("*/site-packages")

@@ -6,6 +6,7 @@ All its nodes are the same host RAM, so it shows where pages go and says nothing
 import lzma
 import shutil
 import tempfile
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,11 +27,13 @@ INIT = """#!/busybox sh
 for module in /*.ko; do /busybox insmod $module; done
 mount() { /busybox mount -t "$@"; }
 options=trans=virtio,version=9p2000.L,msize=512000
-mount 9p -o $options,ro,cache=loose host /host && mount 9p -o $options job /host/mnt
+mount 9p -o $options,ro,cache=loose host /host
 mount proc proc /host/proc; mount sysfs sys /host/sys; mount cgroup2 cgroup /host/sys/fs/cgroup
-mount devtmpfs dev /host/dev; mount tmpfs run /host/run
-TMPDIR=/run /busybox chroot /host /bin/sh -e /mnt/script >/host/mnt/output 2>&1
-echo $? >/host/mnt/status
+# Anywhere but in /dev, these two could hide the checkout.
+mount devtmpfs dev /host/dev; /busybox mkdir /host/dev/job /host/dev/tmp
+mount 9p -o $options job /host/dev/job; mount tmpfs tmp /host/dev/tmp
+TMPDIR=/dev/tmp /busybox chroot /host /bin/sh -e /dev/job/script >/host/dev/job/output 2>&1
+echo $? >/host/dev/job/status
 /busybox poweroff -f
 """
 
@@ -70,7 +73,7 @@ def boot(name, script):
     It sees the host's files read-only, and may write to $TMPDIR.
     """
     apt_install("qemu-system-x86", "busybox-static", "cpio")
-    system = cached("numa-guest", _build_system)
+    system = cached(f"numa-guest-{zlib.crc32(INIT.encode()):x}", _build_system)
     with tempfile.TemporaryDirectory() as folder:
         job = Path(folder)
         (job / "script").write_text(script)

@@ -17,7 +17,8 @@ KERNEL_TESTS = [HERE / f"test_{name}.py" for name in ("ops", "attention", "produ
 
 
 def cpu_plugin(python, isa=""):
-    listing = run([*python, "-m", "ggml_core", "plugins", "--json"], env={"GGML_CPU_ISA": isa})
+    command = [*python, "-m", "ggml_core", "plugins", "--json", "--timeout", "600"]
+    listing = run(command, env={"GGML_CPU_ISA": isa})
     return next(row for row in json.loads(listing.stdout) if row["name"] == "cpu")
 
 

@@ -173,7 +173,7 @@ def test_the_probe_reads_on_every_cpu_even_if_proc_names_none(tmp_path, monkeypa
 
 
 def test_the_plugin_is_shown_as_forced(allocator):
-    plugins = json.loads(ggml("plugins", "--json", **allocator))
+    plugins = json.loads(ggml("plugins", "--json", "--timeout", 600, **allocator))
     (plugin,) = (plugin for plugin in plugins if plugin["name"] == "hbm")
     assert plugin["status"] == "ok"
     assert f"(forced by GGML_HBM_NODES), {allocator['GGML_HBM_ALLOCATOR']} " in plugin["summary"]

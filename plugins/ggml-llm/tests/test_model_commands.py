@@ -242,7 +242,7 @@ def test_a_broken_plugin_is_named_on_stderr_and_the_model_still_runs(path, tmp_p
     (info := tmp_path / "faulty-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: faulty\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[ggml.plugins]\nfaulty = faulty\n")
-    command = process("run", path, "The", "--raw", "-n", 3)
+    command = process("run", path, "The", "--raw", "-n", 3, "--temp", 0)
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
     assert re.search("faulty.*the probe blew up", result.stderr)
