@@ -27,15 +27,37 @@ ALL_TOKENS = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
         ({"min_p": 0.2}, [0, 40, 15, 30, 10]),
         ({"top_k": 3, "top_p": 0.8}, [0, 4, 0, 3, 0]),
         ({"top_p": 0.8, "temperature": 2.0}, np.sqrt([0, 40, 15, 30, 0])),
+        ({"top_p": 0.6, "temperature": 9.0}, np.power([0, 40, 0, 30, 0], 1 / 9)),
+        ({"top_p": 0.8, "min_p": 0.3}, [0, 40, 15, 30, 0]),
     ],
 )
-def test_tokens_are_drawn_with_the_filtered_probabilities(options, weights):
-    sampler = Sampler(**ALL_TOKENS | options, seed=0)
+@pytest.mark.parametrize("min_p", [0.0, 0.01])
+def test_tokens_are_drawn_with_the_filtered_probabilities(options, weights, min_p):
+    sampler = Sampler(**ALL_TOKENS | {"min_p": min_p} | options, seed=0)
     logits = np.log(ODDS).astype(np.float32) + 100
     counts = Counter(sampler.pick(logits) for _ in range(3000))
     assert set(counts) == set(np.flatnonzero(weights))
     shares = [counts[token] / 3000 for token in range(5)]
     assert shares == pytest.approx(np.divide(weights, np.sum(weights)), abs=0.03)
+
+
+@settings(derandomize=True, deadline=None, max_examples=40)
+@given(
+    st.integers(1, 2000),
+    st.sampled_from([0.1, 1, 4]),
+    st.sampled_from([0, 3, 40]),
+    st.sampled_from([0.3, 0.95, 1]),
+    st.sampled_from([0, 0.05, 0.5]),
+)
+def test_draws_spread_over_the_tokens_that_the_filters_leave(size, spread, top_k, top_p, min_p):
+    logits = np.random.default_rng(size).normal(0, spread, size).astype(np.float32)
+    ranked = np.argsort(-logits)[: top_k or None]
+    shares = np.exp(logits[ranked], dtype=np.float64)
+    shares /= shares.sum()
+    left = list(ranked[(shares.cumsum() - shares < top_p) & (shares >= min_p * shares[0])])
+    sampler = Sampler(temperature=np.inf, top_k=top_k, top_p=top_p, min_p=min_p, seed=size)
+    ranks = [left.index(sampler.pick(logits)) for _ in range(300)]
+    assert np.mean(ranks) == pytest.approx((len(left) - 1) / 2, abs=0.08 * len(left))
 
 
 @settings(derandomize=True, deadline=None)

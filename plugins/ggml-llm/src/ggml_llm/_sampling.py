@@ -2,7 +2,9 @@
 
 import math
 import random
+from bisect import bisect_left
 from dataclasses import dataclass
+from itertools import accumulate
 from numbers import Real
 from typing import TypeAlias
 
@@ -17,6 +19,7 @@ from ._settings import check_count
 Floats: TypeAlias = NDArray[np.floating]
 Indices: TypeAlias = NDArray[np.intp]
 
+_FEW = 256
 _GROUPS = 256
 
 
@@ -42,14 +45,39 @@ class Sampler:
 
     def pick(self, logits: Floats) -> int:
         best = int(logits.argmax())  # or the first NaN
-        if not math.isfinite(logits[best]):
+        if not math.isfinite(peak := logits.item(best)):
             raise ModelError(
-                f"the model computed a logit of {logits[best]}: its weights are damaged, or a "
+                f"the model computed a logit of {peak}: its weights are damaged, or a "
                 "device is at fault; try the file with the device `reference`"
             )
         if self.temperature == 0:
             return best
-        tokens, odds, total = self._candidates(logits, logits[best])
+        if self.min_p:
+            likely = (logits >= peak + math.log(self.min_p)).nonzero()[0]
+            if likely.size <= _FEW:
+                return self._pick_among_few(logits, peak, likely.tolist())
+        return self._pick_among_many(logits, peak)
+
+    def _pick_among_few(self, logits: Floats, peak: float, tokens: list[int]) -> int:
+        """Pick from the `tokens` that min-p leaves, in plain Python.
+
+        A step pushes NumPy's code out of the caches, so each of its functions costs some 10 us.
+        """
+        tokens.sort(key=logits.item, reverse=True)
+        odds = [math.exp(logits.item(token) - peak) for token in tokens[: self.top_k or None]]
+        sums = list(accumulate(odds))
+        tempered = list(accumulate([each ** (1 / self.temperature) for each in odds]))
+        rank = bisect_left(tempered, self._random.random() * tempered[-1])
+        # Top-p also counts tokens that min-p drops. They can only raise its limit, and are slow
+        # to find, so they matter only to a draw that is beyond the limit without them.
+        if rank > bisect_left(sums, self.top_p * sums[-1]):
+            last = bisect_left(sums, self.top_p * self._candidates(logits, peak)[2])
+            if rank > last:
+                rank = bisect_left(tempered, self._random.random() * tempered[last])
+        return tokens[rank]
+
+    def _pick_among_many(self, logits: Floats, peak: float) -> int:
+        tokens, odds, total = self._candidates(logits, peak)
         kept = min(
             int(odds.cumsum().searchsorted(self.top_p * total)) + 1,
             int(np.count_nonzero(odds >= self.min_p)),
