@@ -18,6 +18,9 @@ _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _HIDDEN = sorted(set(range(256)) - set(_VISIBLE))
 _BYTE_OF = {chr(n): n for n in _VISIBLE} | {chr(256 + i): n for i, n in enumerate(_HIDDEN)}
 _SPELLING = {byte: letter.encode() for letter, byte in _BYTE_OF.items()}
+_UNSPELL = {
+    ord(letter): bytes([byte]).decode(errors="surrogateescape") for letter, byte in _BYTE_OF.items()
+}
 
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 BYTE_TOKEN = re.compile(rb"<0x([0-9A-Fa-f]{2})>")
@@ -47,8 +50,7 @@ class BytePairs:
         return [self._ids[symbol] for symbol in merged if symbol in self._ids]
 
     def decode(self, token: bytes) -> bytes:
-        letters = token.decode(errors="replace")
-        return b"".join(bytes([_BYTE_OF[c]]) if c in _BYTE_OF else c.encode() for c in letters)
+        return token.decode(errors="replace").translate(_UNSPELL).encode(errors="surrogateescape")
 
 
 class SentencePieces:
