@@ -5,6 +5,7 @@ import pytest
 
 import ggml_core as gg
 from ggml_core import ops
+from ggml_cpu._matmul import kernel
 
 TYPES = [str(each) for each in gg.dtypes() if not each.is_integer]
 BUFFER_TYPES = ["CPU", "CPU_REPACK"]
@@ -156,6 +157,19 @@ def test_a_token_alone_gets_the_bits_that_it_gets_among_others(rng, dtype):
     w, _ = weights(rng, dtype, (100, 1280))
     x = floats(rng, 5, 1280)
     np.testing.assert_array_equal(product(w, x[3:4]).numpy(), product(w, x).numpy()[3:4])
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+def test_both_ways_to_prefetch_give_the_same_bits(rng, dtype, monkeypatch):
+    w, values = weights(rng, dtype, (100, 1280))
+    x = signs(rng, (1, 1280))
+    results = set()
+    for trusted in (False, True):
+        monkeypatch.setattr(kernel, "_TRUSTS_PREFETCHER", trusted)
+        y = gg.compile(lambda x: ops.mul_mat(w, x))(x)
+        assert error(y, x @ values.T) < 1e-5
+        results.add(y.tobytes())
+    assert len(results) == 1
 
 
 @pytest.mark.parametrize("up_type", BUFFER_TYPES)

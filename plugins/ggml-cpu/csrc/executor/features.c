@@ -21,6 +21,9 @@ GGP_EXPORT bool ggp_has_feature(const char *name) {
     if (!strcmp(name, "avx512vnni")) return __builtin_cpu_supports("avx512vnni");
     if (!strcmp(name, "fma")) return __builtin_cpu_supports("fma");
     if (!strcmp(name, "f16c")) return __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+    if (!strcmp(name, "zen4")) /* the cores of AMD's family 19h (0xf + 0xa) that have AVX-512 */
+        return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512f") &&
+               __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (eax >> 20 & 0xff) == 0xa;
 #elif defined(__aarch64__) && defined(__linux__)
     if (!strcmp(name, "dotprod")) return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
 #elif defined(__aarch64__) && defined(__APPLE__)

@@ -16,18 +16,10 @@ enum {
     VECTORS = PANEL_ROWS / LANES,
     TILE_TOKENS = 4,
     CACHE_LINE = 64,
-    STREAMS = 4,               /* distant places of memory that a thread reads at once */
-    SLAB_WEIGHTS = 16 << 10,   /* if each expands to a byte */
-    EXPANDED_BYTES = 20 << 10, /* leaves room for activations in the first-level cache */
+    STREAMS = LANES == 16 ? 1 : 4, /* distant places of memory that a thread reads at once */
+    SLAB_WEIGHTS = 16 << 10,       /* if each expands to a byte */
+    EXPANDED_BYTES = 20 << 10,     /* leaves room for activations in the first-level cache */
 };
-
-/* Whether one token's weights are prefetched in STREAMS. On Zen 4, the one AVX-512 core measured,
-   the hardware's prefetcher does better with a single stream. */
-#ifdef GGP_AVX512
-#define READS_STREAMS false
-#else
-#define READS_STREAMS true
-#endif
 
 typedef struct {
     vf rows[VECTORS];
@@ -42,8 +34,9 @@ typedef struct {
 
     /* Writes one token's activations into a tile of `tokens`, as `gemv` and `tile` read them. */
     void (*prepare)(const float *x, int64_t k, uint32_t *tile, int64_t token, int64_t tokens);
-    /* sums += panel * x, for a tile of one token. With READS_STREAMS it prefetches as many bytes
-       as it reads, in equal parts from each of `ahead`, which may point anywhere. */
+    /* sums += panel * x, for a tile of one token. It prefetches as many bytes as it reads, in
+       equal parts from each of `ahead`, which may point anywhere. A single stream may be left to
+       the hardware's prefetcher, with NULL. */
     void (*gemv)(const uint8_t *panel, int64_t k, const uint32_t *x, panel_sums *sums,
                  const uintptr_t ahead[STREAMS]);
     /* Decodes a panel into at most EXPANDED_BYTES, for any number of calls of `tile`. */
@@ -87,12 +80,16 @@ ALWAYS_INLINE void prefetch(uintptr_t address, int64_t bytes) {
     for (int64_t i = 0; i < bytes; i += CACHE_LINE) __builtin_prefetch((const void *)(address + i));
 }
 
+ALWAYS_INLINE bool left_to_hardware(const uintptr_t *ahead) {
+    return STREAMS == 1 && !ahead;
+}
+
 ALWAYS_INLINE void prefetch_streams(const uintptr_t ahead[STREAMS], uint64_t done, int bytes) {
-    if (!READS_STREAMS) return;
+    if (left_to_hardware(ahead)) return;
     EACH (s, STREAMS) prefetch(ahead[s] + done / STREAMS, bytes / STREAMS);
 }
 
-/* One line now and then, far ahead of a single stream, helps it along. Every line would slow it. */
+/* One line now and then, far ahead, helps the hardware's prefetcher along. */
 ALWAYS_INLINE void scout(const uint8_t *data) {
     __builtin_prefetch((const void *)((uintptr_t)data + (12 << 10)), 0, 2);
 }

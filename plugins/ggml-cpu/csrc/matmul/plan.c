@@ -17,8 +17,8 @@ static void add_matrix(plan *p, const ggp_tensor *weights, const ggp_tensor *add
     int64_t rows = weights->shape[2], bytes = row_bytes(weights->type, p->k);
     int64_t blocks = ceil_div(p->k, format->block_size);
     /* With one token, a slab is also how far ahead its streams are prefetched. */
-    int64_t slab_blocks = ceil_div(format->slab / (READS_STREAMS && p->tokens == 1 ? STREAMS : 1),
-                                   format->block_size);
+    int64_t slab_blocks =
+        ceil_div(format->slab / (p->tokens == 1 ? STREAMS : 1), format->block_size);
     matrix *m = &p->matrices[p->n_matrices++];
     *m = (matrix){
         .weights = weights,

@@ -20,6 +20,7 @@ enum { WEIGHTS, X, NORM_WEIGHT, ADDEND, FURTHER };
 
 typedef struct {
     double eps;
+    bool trusts_prefetcher; /* the hardware's, with a single stream */
     bool packed[MOST_MATRICES];
 } product_params;
 

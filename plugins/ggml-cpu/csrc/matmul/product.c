@@ -4,6 +4,8 @@
 #include "plan.h"
 #include "rows.h"
 
+enum { LEAD_BYTES = 8 << 10 }; /* how far ahead a single stream is prefetched */
+
 typedef struct {
     vu expanded[EXPANDED_BYTES / sizeof(vu)];
     uint8_t packed[EXPANDED_BYTES];
@@ -157,12 +159,18 @@ static void multiply_in_streams(const plan *p, range units, workspace *space) {
 }
 
 /* `count` neighbouring panels. Any other work between packed ones slows the prefetcher down. */
-static void multiply_panels(panel *from, int64_t count, panel_sums *sums, workspace *space) {
+static void multiply_panels(const plan *p, panel *from, int64_t count, panel_sums *sums,
+                            workspace *space) {
+    const product_params *params = p->args->params;
     const matrix *m = from->matrix;
     memset(sums, 0, (size_t)count * sizeof *sums);
     if (from->packed) {
-        for (int64_t n = 0; n < count; n++)
-            m->format->gemv(from->data + n * PANEL_ROWS * m->stride, m->k, from->x, sums + n, NULL);
+        for (int64_t n = 0; n < count; n++) {
+            const uint8_t *data = from->data + n * PANEL_ROWS * m->stride;
+            const uintptr_t ahead[STREAMS] = {(uintptr_t)data + LEAD_BYTES};
+            m->format->gemv(data, m->k, from->x, sums + n,
+                            params->trusts_prefetcher ? NULL : ahead);
+        }
         return;
     }
     while (from->k_left) {
@@ -182,7 +190,7 @@ static void multiply_in_order(const plan *p, range units, workspace *space) {
             count = min64(count, max64(packed_panels, 1));
         }
         for (int i = 0; i < p->unit_panels; i++)
-            multiply_panels(&unit[i], count, space->sums[i], space);
+            multiply_panels(p, &unit[i], count, space->sums[i], space);
 
         /* The units are stored like the tokens of one, but side by side. */
         destination to = destination_of(unit, p->unit_panels);
@@ -229,7 +237,7 @@ static ggp_status multiply_units(const ggp_args *args, int64_t chunk) {
     int64_t chunks = unit_chunks(&p);
     range units = {p.units * chunk / chunks, p.units * (chunk + 1) / chunks};
     if (p.tokens == 1)
-        (READS_STREAMS ? multiply_in_streams : multiply_in_order)(&p, units, args->thread_scratch);
+        (STREAMS > 1 ? multiply_in_streams : multiply_in_order)(&p, units, args->thread_scratch);
     else
         for (int64_t i = units.begin; i < units.end; i++)
             multiply_block(&p, i, args->thread_scratch);

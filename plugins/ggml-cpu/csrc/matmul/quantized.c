@@ -83,11 +83,11 @@ ALWAYS_INLINE void gemv_by_groups(block_type t, const uint8_t *panel, int64_t k,
     const int steps = steps_of(t), groups = t.size / t.group;
     const int group_bytes = PANEL_ROWS * t.bytes / groups;
     for (uint64_t done = 0; k > 0; k -= t.size, done += PANEL_ROWS * t.bytes) {
-        if (!READS_STREAMS && groups > 1) touch(panel + done, PANEL_ROWS * t.bytes);
+        if (left_to_hardware(ahead) && groups > 1) touch(panel + done, PANEL_ROWS * t.bytes);
         EACH_LONG (g, groups) {
             prefetch_streams(ahead, done + g * group_bytes, group_bytes);
             const uint8_t *codes = opaque(panel + done);
-            if (!READS_STREAMS) scout(codes);
+            if (left_to_hardware(ahead)) scout(codes);
             vu dot[VECTORS];
             EACH (v, VECTORS) dot[v] = dot_start(t, x);
             EACH_LONG (i, steps) {
@@ -154,10 +154,12 @@ ALWAYS_INLINE void gemv(block_type t, const uint8_t *panel, int64_t k, const uin
                         panel_sums *sums, const uintptr_t ahead[STREAMS]) {
     vf sum[VECTORS];
     EACH (v, VECTORS) sum[v] = sums->rows[v];
-    if (!READS_STREAMS && plane_of(t, 0).width)
+    if (!left_to_hardware(ahead))
+        gemv_by_groups(t, panel, k, x, sum, ahead);
+    else if (plane_of(t, 0).width)
         gemv_by_planes(t, panel, k, x, sum);
     else
-        gemv_by_groups(t, panel, k, x, sum, ahead);
+        gemv_by_groups(t, panel, k, x, sum, NULL);
     EACH (v, VECTORS) sums->rows[v] = sum[v];
 }
 

@@ -31,12 +31,13 @@ ALWAYS_INLINE vf load_in_order(int type, const uint8_t *source) {
 
 /* The two halves of a word stay in neighbouring lanes until the end, which saves sorting them. */
 ALWAYS_INLINE void gemv_slab(int type, const uint8_t *panel, int64_t k, const uint32_t *x,
-                             panel_sums *sums, const uintptr_t ahead[STREAMS]) {
+                             panel_sums *sums, const uintptr_t ahead[STREAMS], uint64_t done) {
     typedef uint64_t pairs __attribute__((vector_size(sizeof(vf))));
     const int n = per_word(type), step = 4 * PANEL_ROWS;
     vf sum[2 * VECTORS] = {0};
     for (uint64_t word = 0; word < (uint64_t)k / n; word++, x += n, panel += step) {
-        if (READS_STREAMS) prefetch(ahead[word % STREAMS] + word / STREAMS * step, step);
+        if (!left_to_hardware(ahead))
+            prefetch(ahead[word % STREAMS] + done / STREAMS + word / STREAMS * step, step);
         vf factors = n == 1 ? (vf)broadcast(*x) : (vf)((pairs){0} + (x[0] | (uint64_t)x[1] << 32));
         EACH (v, n * VECTORS)
             sum[v] = vf_fma(load_in_order(type, panel + v * sizeof(vf) / n), factors, sum[v]);
@@ -49,9 +50,10 @@ ALWAYS_INLINE void gemv_slab(int type, const uint8_t *panel, int64_t k, const ui
 /* Plain rows come slab by slab, and packed ones must round as those do. */
 ALWAYS_INLINE void gemv(int type, const uint8_t *panel, int64_t k, const uint32_t *x,
                         panel_sums *sums, const uintptr_t ahead[STREAMS]) {
-    for (int64_t i = 0; i < k; i += SLAB)
-        gemv_slab(type, panel + i / per_word(type) * 4 * PANEL_ROWS, min64(k - i, SLAB), x + i,
-                  sums, ahead);
+    for (int64_t i = 0; i < k; i += SLAB) {
+        uint64_t done = i / per_word(type) * 4 * PANEL_ROWS;
+        gemv_slab(type, panel + done, min64(k - i, SLAB), x + i, sums, ahead, done);
+    }
 }
 
 ALWAYS_INLINE void expand(int type, const uint8_t *restrict panel, int64_t k, vu *restrict out) {

@@ -5,10 +5,13 @@ from collections.abc import Sequence
 
 import ggml_core as gg
 
-from .._native import NativeKernel
+from .._native import NativeKernel, executor
 
 MOST_MATRICES = 3
-_PARAMS = struct.Struct(f"d{MOST_MATRICES}?")
+_PARAMS = struct.Struct(f"d?{MOST_MATRICES}?")
+
+_TRUSTS_PREFETCHER = executor.ggp_has_feature(b"zen4")
+"""Zen 4 reads one token's weights faster if the kernel leaves prefetching to the hardware."""
 
 
 class ProductKernel(NativeKernel):
@@ -30,7 +33,7 @@ class ProductKernel(NativeKernel):
 
 def product_params(weights: Sequence[gg.Operand], eps: float = 0.0) -> bytes:
     packed = [each.slot.layout is not None for each in weights]
-    return _PARAMS.pack(eps, *packed, *[False] * (MOST_MATRICES - len(packed)))
+    return _PARAMS.pack(eps, _TRUSTS_PREFETCHER, *packed, *[False] * (MOST_MATRICES - len(packed)))
 
 
 PRODUCT = ProductKernel("product")
