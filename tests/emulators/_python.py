@@ -41,6 +41,9 @@ def main(target):
         scripts = _environment(target, cpu) / "bin"
     except CommandError as error:
         sys.exit(f"{command}: set-up failed: {error}")
+    if target is AARCH64:
+        # OpenBLAS's kernels for newer Arm CPUs raise false floating-point warnings under QEMU.
+        os.environ.setdefault("OPENBLAS_CORETYPE", "ARMV8")
     os.environ["PATH"] = f"{scripts}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
     os.execv(scripts / "python", [scripts / "python", *arguments])
 
@@ -63,9 +66,7 @@ def _environment(target, cpu):
             f"home = {python.parent}\ninclude-system-site-packages = false\n"
         )
         launcher = folder / "bin/python"
-        # OpenBLAS's kernels for newer Arm CPUs raise false floating-point warnings under QEMU.
-        settings = ["-E", "OPENBLAS_CORETYPE=ARMV8"] if target is AARCH64 else []
-        _write_script(launcher, qemu, "-cpu", cpu, "-L", tree, *settings, "-0", launcher, python)
+        _write_script(launcher, qemu, "-cpu", cpu, "-L", tree, "-0", launcher, python)
         for package in packages:
             for script in package.glob("bin/*"):
                 _write_script(launcher.with_name(script.name), launcher, script)

@@ -1,7 +1,9 @@
 """One build must run on every CPU of its architecture, and beside other builds of ggml."""
 
 import json
+import os
 import platform
+import re
 import sys
 from pathlib import Path
 
@@ -14,6 +16,8 @@ HERE = Path(__file__).parent
 ON_ARM = platform.machine() == "aarch64"
 PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider"]
 KERNEL_TESTS = [HERE / f"test_{name}.py" for name in ("ops", "attention", "products")]
+# A host may pin NumPy's BLAS to kernels that use AVX2. Then only F16C can be taken away.
+OLD_X86 = "Haswell,-f16c" if "OPENBLAS_CORETYPE" in os.environ else "Nehalem"
 
 
 def cpu_plugin(python, isa=""):
@@ -66,7 +70,7 @@ for dtype in ("q4_0", "q8_0", "f16"):
         ("x86-python", "Haswell", "avx2", "avx512"),
         ("arm-python", "neoverse-n1", "neon", "avx2"),
         ("arm-python", "cortex-a53", "portable", "neon"),
-        ("x86-python", "Nehalem", "portable", "avx2"),
+        ("x86-python", OLD_X86, "portable", "avx2"),
     ],
 )
 def test_an_emulated_cpu_gets_the_best_kernels_that_it_can_run(emulator, cpu, isa, lacked):
@@ -86,8 +90,26 @@ def test_an_emulated_cpu_gets_the_best_kernels_that_it_can_run(emulator, cpu, is
     assert "which this CPU lacks" in refusal.stderr
 
 
-def test_the_libraries_export_only_names_of_their_own():
-    libraries = [path for folder in ggml_cpu.__path__ for path in Path(folder).glob("*.so")]
+@pytest.fixture
+def libraries():
+    return [path for folder in ggml_cpu.__path__ for path in Path(folder).glob("*.so")]
+
+
+@pytest.mark.skipif(ON_ARM, reason="AVX belongs to x86-64")
+def test_only_the_avx_libraries_hold_avx_instructions(libraries):
+    def has_avx(path):
+        code = run(["objdump", "--disassemble", "--no-show-raw-insn", path]).stdout
+        return bool(re.search(r":\tv\w+ .*%[xyz]mm", code))
+
+    assert {path.stem: has_avx(path) for path in libraries} == {
+        "libggp_cpu": False,
+        "libggp_cpu_portable": False,
+        "libggp_cpu_avx2": True,
+        "libggp_cpu_avx512": True,
+    }
+
+
+def test_the_libraries_export_only_names_of_their_own(libraries):
     assert len(libraries) >= 2
     for path in libraries:
         assert path.name.startswith("libggp_cpu")
